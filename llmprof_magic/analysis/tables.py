@@ -1,0 +1,54 @@
+"""The recording as DataFrames. pandas is imported only when somebody asks for one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from llmprof_magic.analysis.figures import SPAN_KEYS, Analysis
+from llmprof_magic.analysis.gpu import CardReadings
+from llmprof_magic.analysis.series import nearest
+from llmprof_magic.recording.model import Gpu, Recording
+from llmprof_magic.recording.units import scale_for
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FIRST = ["cpu_pct", "ram_bytes", "system_cpu_pct", "system_ram_bytes"]
+# Counters and marks serve the summary, and would mislead as curves.
+_INTERNAL = ("_mark_bytes", "_energy_j", "children_cpu_s")
+
+
+def samples(recording: Recording) -> pd.DataFrame:
+    """A row per host sample, with every other track's nearest reading, if one is near."""
+    host = recording.tracks.get("host")
+    t_s = host.times() if host else np.empty(0)
+    columns = {"t_s": t_s} | {name: np.full(len(t_s), np.nan) for name in _FIRST}
+    for _, track in sorted(recording.tracks.items(), key=lambda item: item[0] != "system"):
+        if not len(track):
+            continue
+        times = track.times()
+        rows = np.arange(len(t_s)) if track is host else nearest(times, t_s)
+        near = np.abs(times[rows] - t_s) <= min(track.interval_s, 1.0)
+        for name in track.names:
+            if not name.endswith(_INTERNAL):
+                columns[name] = np.where(near, track.series(name)[1][rows], np.nan)
+    return _table(columns, list(columns))
+
+
+def gpus(analysis: Analysis) -> pd.DataFrame:
+    columns = list(CardReadings(analysis.recording, Gpu(-1, "", "")).row())
+    return _table([card.row() for card in analysis.cards], columns)
+
+
+def spans(analysis: Analysis) -> pd.DataFrame:
+    return _table(analysis.span_rows, ["name", "start_s", "duration_s", *SPAN_KEYS])
+
+
+def _table(rows: Any, columns: list[str]) -> pd.DataFrame:
+    """Columns with a unit are floats, so that an unknown is NaN even when all of them are."""
+    import pandas as pd
+
+    table = pd.DataFrame(rows, columns=columns)
+    return table.astype({name: float for name in columns if scale_for(name, 0)})

@@ -1,0 +1,53 @@
+"""The hardware and software that a run had."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import sys
+from typing import Any
+
+import psutil
+
+from llmprof_magic.capture import procfs
+from llmprof_magic.capture.limits import Limits
+from llmprof_magic.recording.model import Recording
+from llmprof_magic.version import __version__
+
+
+def describe_environment(recording: Recording, limits: Limits) -> dict[str, Any]:
+    """Libraries appear with their versions only if the user's code has imported them."""
+    torch = sys.modules.get("torch")
+    return {
+        "host": platform.node(),
+        "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "cpu": _cpu_name(),
+        "cpu_cores": len(limits.cores),
+        "cpu_limit_cores": limits.cpu_cores,
+        "ram_total_bytes": psutil.virtual_memory().total,
+        "ram_limit_bytes": limits.ram_bytes,
+        "gpus": [gpu.name for gpu in recording.gpus],
+        "nvidia_driver": None,
+        "python": platform.python_version(),
+        "llmprof_magic": __version__,
+        "torch": _version("torch"),
+        "transformers": _version("transformers"),
+        "torch_threads": torch.get_num_threads() if torch and _version("torch") else None,
+        "model": None,
+        "dtype": None,
+        "device": None,
+    } | recording.environment
+
+
+def _version(module: str) -> str | None:
+    version = getattr(sys.modules.get(module), "__version__", None)
+    # torch has its own subclass of str, which a pickled result must not depend on.
+    return None if version is None else "".join(str(version))
+
+
+@functools.cache
+def _cpu_name() -> str:
+    for line in procfs.read_text("proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,128 @@
+"""CPU time and memory of the processes that this one has started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from llmprof_magic.capture.sensors.base import Reading, Sensor
+from llmprof_magic.recording.model import Recording
+
+_CPU_BASE_S = 0.1  # Other processes' times advance in ticks of 10 ms.
+_LARGEST_SHARE = 0.03  # Of one core, for finding children and for weighing their pages.
+
+
+class ChildrenSensor(Sensor):
+    title = "child process"
+    thread = "children"
+    min_interval_s = 0.2
+
+    def open(self) -> None:
+        self._self = psutil.Process()
+        self._times: dict[psutil.Process, tuple[float, float]] = {}
+        self._reaped_by_us_s = _reaped_s()
+        self._seen_s = 0.0
+        self._unseen_s = 0.0
+        self._earlier: tuple[float, float] | None = None
+        self._next_survey = 0.0
+        self._unreadable = False
+
+    def read(self) -> Iterator[Reading]:
+        found: list[psutil.Process]
+        ram_bytes: int | None
+        if not self._times and not _may_have_children():
+            found, ram_bytes = [], 0
+        elif time.perf_counter() >= self._next_survey or self.context.ending.is_set():
+            found, ram_bytes = self._survey()
+        else:
+            found, ram_bytes = [], None
+        cpu_s = self._cpu_s(found)
+        clock = time.perf_counter()
+        cpu_pct = None
+        if self._earlier and clock - self._earlier[0] >= _CPU_BASE_S:
+            cpu_pct = round(
+                max(100 * (cpu_s - self._earlier[1]) / (clock - self._earlier[0]), 0), 1
+            )
+        self._earlier = (clock, cpu_s)
+        values = {"children_cpu_s": round(cpu_s, 6), "children_cpu_pct": cpu_pct}
+        yield Reading("children", clock, values)
+        if ram_bytes is not None:
+            yield Reading("children_ram", clock, {"children_ram_bytes": ram_bytes})
+
+    def _survey(self) -> tuple[list[psutil.Process], int | None]:
+        """Find the children and weigh them. Both are slow, so costly surveys are spaced out."""
+        start = time.thread_time()
+        found = self._self.children(recursive=True)
+        sizes = []
+        everyone = {*found, *self._times}
+        denied = 0
+        for process in everyone:
+            try:
+                memory = process.memory_full_info()
+                # PSS splits a shared page among its users; RSS would count it in every fork.
+                sizes.append(getattr(memory, "pss", memory.uss))
+            except psutil.AccessDenied:
+                denied += 1
+            except psutil.Error:
+                pass
+        self._unreadable |= denied > 0
+        self._next_survey = time.perf_counter() + (time.thread_time() - start) / _LARGEST_SHARE
+        return found, None if denied and not sizes else sum(sizes)
+
+    def _cpu_s(self, found: list[psutil.Process]) -> float:
+        """CPU time of all descendants since the first read.
+
+        When a process is reaped, its whole time moves to its parent's account. Taking off what
+        we had already seen of it leaves the rest, and covers children too brief to be seen.
+        """
+        reaped_s = _reaped_s()
+        self._unseen_s += reaped_s - self._reaped_by_us_s
+        self._reaped_by_us_s = reaped_s
+        for process in {*found, *self._times}:
+            now = _times_of(process)
+            before = self._times.pop(process, None)
+            if now is None:
+                self._unseen_s -= sum(before or ())
+                continue
+            before = before or (now if self._earlier is None else (0.0, 0.0))
+            self._seen_s += now[0] - before[0]
+            self._unseen_s += now[1] - before[1]
+            self._times[process] = now
+        return self._seen_s + max(self._unseen_s, 0.0)
+
+    def describe(self, recording: Recording) -> None:
+        if self._unreadable:
+            recording.note("The system hides some child processes' memory; it is left out.")
+
+
+def _times_of(process: psutil.Process) -> tuple[float, float] | None:
+    """Its own CPU time, and that of the children it has reaped; None once it is gone."""
+    with contextlib.suppress(psutil.Error):
+        if process.is_running():
+            times = process.cpu_times()
+            return times.user + times.system, times.children_user + times.children_system
+    return None
+
+
+def _reaped_s() -> float:
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _may_have_children() -> bool:
+    """One system call instead of a scan of every process. WNOWAIT reaps nothing."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True

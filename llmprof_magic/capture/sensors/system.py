@@ -1,0 +1,82 @@
+"""Load on each core that this process may use, and RAM in use by everything around it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from llmprof_magic.capture.procfs import KernelFile, number_after
+from llmprof_magic.capture.sensors.base import Reading, Sensor
+
+# Core times advance in ticks of 10 ms; under a few ticks a share says nothing.
+_SHORTEST_BASE_S = 0.04
+
+
+class SystemSensor(Sensor):
+    title = "system"
+    min_interval_s = 0.1
+
+    def open(self) -> None:
+        self._stat = KernelFile.find("proc/stat", holding=b"cpu0")
+        self._meminfo = KernelFile.find("proc/meminfo", holding=b"MemAvailable:")
+        self._usage = self._cache = None
+        if cgroup := self.context.limits.ram_cgroup:
+            self._usage = KernelFile.find(cgroup / "memory.current") or KernelFile.find(
+                cgroup / "memory.usage_in_bytes"
+            )
+            self._cache = KernelFile.find(cgroup / "memory.stat", holding=b"inactive_file")
+        self._earlier: tuple[float, dict[int, tuple[float, float]]] = (0.0, {})
+
+    def read(self) -> Iterator[Reading]:
+        times = self._core_times()
+        clock = time.perf_counter()
+        (earlier_clock, earlier), self._earlier = self._earlier, (clock, times)
+        cores: dict[str, float | None] = {}
+        for core in self.context.limits.cores:
+            share = None
+            if core in earlier and core in times and clock - earlier_clock >= _SHORTEST_BASE_S:
+                busy, idle = (
+                    max(a - b, 0) for a, b in zip(times[core], earlier[core], strict=True)
+                )
+                share = round(100 * busy / (busy + idle), 1) if busy + idle else None
+            cores[f"core{core}_pct"] = share
+        known = [share for share in cores.values() if share is not None]
+        totals = {
+            "system_cpu_pct": round(sum(known) / len(known), 1) if known else None,
+            "system_ram_bytes": self._ram_in_use(),
+        }
+        yield Reading("system", clock, totals | cores)
+
+    def _core_times(self) -> dict[int, tuple[float, float]]:
+        """Busy and idle time by core."""
+        if not self._stat:
+            cores = enumerate(psutil.cpu_times(percpu=True))
+            return {i: (t.user + t.system + getattr(t, "nice", 0), t.idle) for i, t in cores}
+        times: dict[int, tuple[float, float]] = {}
+        for line in self._stat.read().splitlines()[1:]:
+            if not line.startswith(b"cpu"):
+                break
+            name, *fields = line.split()
+            ticks = [int(field) for field in fields[:8]]  # Guest time is part of user time.
+            idle = sum(ticks[3:5])
+            times[int(name[3:])] = (sum(ticks) - idle, idle)
+        return times
+
+    def _ram_in_use(self) -> int:
+        if self._usage and self._cache:
+            # Leave out file pages that the kernel would drop first, as `docker stats` does.
+            text = self._cache.read()
+            name = b"total_inactive_file" if b"total_inactive_file" in text else b"inactive_file"
+            return max(int(self._usage.read()) - number_after(text, name), 0)
+        if self._meminfo:
+            text = self._meminfo.read()
+            return (number_after(text, b"MemTotal:") - number_after(text, b"MemAvailable:")) * 1024
+        memory = psutil.virtual_memory()
+        return memory.total - memory.available
+
+    def close(self) -> None:
+        for file in (self._stat, self._meminfo, self._usage, self._cache):
+            if file:
+                file.close()

@@ -1,0 +1,173 @@
+"""One measurement, from opening the sensors to a finished recording."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
+
+from llmprof_magic.capture import overhead, torch_cuda
+from llmprof_magic.capture.environment import describe_environment
+from llmprof_magic.capture.limits import find_limits
+from llmprof_magic.capture.peaks import RAM, Gauges
+from llmprof_magic.capture.sampler import DetachedSampler, Sampler
+from llmprof_magic.capture.sensors import SENSORS
+from llmprof_magic.capture.sensors.base import Context, Sensor
+from llmprof_magic.capture.settings import Settings
+from llmprof_magic.capture.ticker import start_thread, tick_until
+from llmprof_magic.capture.window import Window
+from llmprof_magic.errors import describe
+from llmprof_magic.recording.model import Recording, Span, Status
+
+_running: list[Session] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
+
+
+def running() -> list[Session]:
+    """The sessions whose window is open, outermost first."""
+    return list(_running)
+
+
+class Session:
+    """Call `open`, `begin` and `end` in turn; `release` alone undoes a failed start."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._limits = find_limits()
+        self.recording = Recording(
+            label=settings.label or "run",
+            started_at="",
+            status="ok",
+            wall_s=0.0,
+            ram_limit_bytes=self._limits.ram_bytes,
+            cpu_limit_cores=self._limits.cpu_cores,
+        )
+        self._gauges = Gauges()
+        self._ending = threading.Event()
+        self._samplers: list[Sampler] = []
+        self._watchers: list[threading.Thread] = []
+        self._open_spans: dict[Window, str] = {}
+
+    def open(self) -> None:
+        """Open the sensors. Raises `OptionError` if one of them refuses the settings."""
+        with self.faults_noted("Waiting for earlier GPU work"):
+            torch_cuda.synchronize()
+        context = Context(self.settings, self._limits, self._gauges, self.recording, self._ending)
+        groups: dict[str, list[Sensor]] = {}
+        for sensor in SENSORS:
+            groups.setdefault(sensor.thread, []).append(sensor(context))
+        for name, sensors in groups.items():
+            sampler = (Sampler if name == "host" else DetachedSampler)(name, sensors, context)
+            self._samplers.append(sampler)
+            sampler.open()
+        for sampler in self._samplers:
+            sampler.wait_until_open()
+
+    def watch(self, first_s: float, action: Callable[[], float]) -> None:
+        """Run `action` on a thread until the window closes; it returns its next delay."""
+
+        def run() -> None:
+            with self.faults_noted("The live chart"):
+                tick_until(self._ending, first_s, action)
+
+        self._watchers.append(start_thread("live", run))
+
+    def begin(self) -> None:
+        self.recording.started_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._ram_mark_reset = self.settings.reset_peaks and self._gauges.reset()
+        for sampler in self._samplers:
+            sampler.prime()
+        self._window = Window(self._gauges)
+        self.origin = self._window.start
+        _running.append(self)
+        for sampler in self._samplers:
+            sampler.begin(self.origin)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.perf_counter() - self.origin if self in _running else 0.0
+
+    @property
+    def can_reset_ram_mark(self) -> bool:
+        return self._gauges.can_reset_ram_mark
+
+    def open_span(self, name: str) -> Window:
+        window = Window(self._gauges)
+        self._open_spans[window] = name
+        return window
+
+    def close_span(self, window: Window) -> None:
+        name = self._open_spans.pop(window, None)
+        if name is not None:
+            duration_s, counters = window.close()
+            self.recording.spans.append(
+                Span(name, window.start - self.origin, duration_s, counters)
+            )
+
+    def spans_so_far(self) -> list[Span]:
+        """The finished spans, and the open ones up to now."""
+        now = time.perf_counter()
+        return self.recording.spans + [
+            Span(name, window.start - self.origin, now - window.start)
+            for window, name in list(self._open_spans.items())
+        ]
+
+    def end(self, status: Status, error: str | None = None) -> None:
+        """Close the window. The recording is usable even if this is interrupted."""
+        recording = self.recording
+        recording.status, recording.error = status, error
+        try:
+            if status != "interrupted":
+                with self.faults_noted("Waiting for the GPU to finish"):
+                    torch_cuda.synchronize()
+        except KeyboardInterrupt:
+            recording.status = "interrupted"
+            raise
+        finally:
+            try:
+                self._close_window()
+            finally:
+                with overhead.charged():
+                    self.release()
+                    with self.faults_noted("Describing the machine"):
+                        recording.environment = describe_environment(recording, self._limits)
+
+    def _close_window(self) -> None:
+        recording = self.recording
+        for window in reversed(list(self._open_spans)):
+            self.close_span(window)
+        self._ending.set()
+        recording.wall_s, recording.counters = self._window.close()
+        recording.spans.sort(key=lambda span: span.start_s)
+        hidden = self._window.peaks.hidden
+        if not self._gauges.has_ram_mark:
+            recording.note("Peak RAM is the highest sample: this system has no exact counter.")
+        elif RAM in hidden and not self._ram_mark_reset:
+            why = "could not be reset" if self.settings.reset_peaks else "was not reset"
+            recording.note(f"Peak RAM is a lower bound: the system's peak counter {why}.")
+        if hidden - {RAM} and not self.settings.reset_peaks:
+            recording.note("torch's peak is a lower bound: its counter was not reset.")
+
+    def release(self) -> None:
+        """End every thread and close every file."""
+        self._ending.set()
+        if self in _running:
+            _running.remove(self)
+        with contextlib.ExitStack() as stack:  # Runs them all, even through an interrupt.
+            stack.callback(self._gauges.close)
+            for thread in self._watchers:
+                stack.callback(thread.join, 5.0)
+            while self._samplers:
+                stack.callback(self._samplers.pop().finish)
+
+    @contextlib.contextmanager
+    def faults_noted(self, doing: str) -> Iterator[None]:
+        """A fault of ours becomes a note, never the user's exception."""
+        try:
+            yield
+        except Exception as error:
+            self.recording.note(f"{doing} failed ({describe(error)}).")

@@ -1,0 +1,49 @@
+"""What to sample and how often, checked before anything runs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llmprof_magic.errors import OptionError
+
+DEFAULT_INTERVAL_S = 0.1
+MIN_INTERVAL_S = 0.005
+MAX_INTERVAL_S = 60.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    label: str | None = None
+    interval_s: float = DEFAULT_INTERVAL_S
+    gpus: tuple[int, ...] | None = None
+    reset_peaks: bool = True
+
+
+def checked_label(label: object) -> str | None:
+    if label is not None and (not isinstance(label, str) or not label.strip()):
+        raise OptionError(f"The label must be text that is not empty, not {label!r}.")
+    return label
+
+
+def checked_interval(interval: object) -> float:
+    if isinstance(interval, numbers.Real) and not isinstance(interval, bool):
+        seconds = float(interval)
+        if MIN_INTERVAL_S <= seconds <= MAX_INTERVAL_S:
+            return seconds
+    raise OptionError(
+        f"The interval must be from {MIN_INTERVAL_S:g} to {MAX_INTERVAL_S:g} seconds, "
+        f"not {interval!r}."
+    )
+
+
+def checked_gpus(gpus: object) -> tuple[int, ...] | None:
+    if gpus is None:
+        return None
+    indexes = set()
+    for index in gpus if isinstance(gpus, Iterable) and not isinstance(gpus, str) else [gpus]:
+        if not isinstance(index, numbers.Integral) or isinstance(index, bool) or int(index) < 0:
+            raise OptionError(f"A GPU is chosen by its index in nvidia-smi, not by {index!r}.")
+        indexes.add(int(index))
+    return tuple(sorted(indexes))

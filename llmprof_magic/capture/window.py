@@ -1,0 +1,39 @@
+"""A stretch of time, measured by counters at its two edges."""
+
+from __future__ import annotations
+
+import time
+
+from llmprof_magic.capture import overhead
+from llmprof_magic.capture.peaks import RAM, Gauges, Peaks
+from llmprof_magic.recording.model import Counters
+
+
+class Window:
+    """Opens when made. The clocks are read innermost, so they leave out the gauges' cost."""
+
+    def __init__(self, gauges: Gauges) -> None:
+        self._gauges = gauges
+        with overhead.charged():
+            self.peaks = Peaks(gauges)
+        self._overhead_s = overhead.total_s()
+        self.start = time.perf_counter()
+        self._cpu_s = time.process_time()
+
+    def close(self) -> tuple[float, Counters]:
+        """The window's length in seconds, and its counters."""
+        cpu_s = time.process_time() - self._cpu_s
+        duration_s = time.perf_counter() - self.start
+        overhead_s = min(overhead.total_s() - self._overhead_s, cpu_s)
+        with overhead.charged():
+            self._gauges.read_all()
+        self.peaks.close()
+        highest = dict(self.peaks.highest)
+        ram_peak_bytes = highest.pop(RAM, None)
+        return duration_s, Counters(
+            cpu_s=cpu_s - overhead_s,
+            overhead_cpu_s=overhead_s,
+            ram_start_bytes=self.peaks.start.get(RAM),
+            ram_peak_bytes=ram_peak_bytes,
+            torch_peak_bytes=sum(highest.values()) if highest else None,
+        )

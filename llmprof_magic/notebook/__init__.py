@@ -1,0 +1,1 @@
+"""The front door for IPython: the magics, and running a cell under them."""

@@ -1,0 +1,100 @@
+"""Which sensors work on this machine, found by taking a real, short recording."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from llmprof_magic.capture import torch_cuda
+from llmprof_magic.capture.session import Session
+from llmprof_magic.capture.settings import Settings
+from llmprof_magic.recording.metrics import QUANTITIES
+from llmprof_magic.recording.model import Gpu, Recording
+from llmprof_magic.recording.units import show
+from llmprof_magic.views.headline import printable
+
+
+class Check(NamedTuple):
+    sensor: str
+    working: bool
+    detail: str
+
+
+def report() -> str:
+    session = Session(Settings(interval_s=0.05, reset_peaks=False))
+    try:
+        session.open()
+        session.begin()
+        time.sleep(0.25)
+        exact = session.can_reset_ram_mark
+        session.end("ok")
+    finally:
+        session.release()
+    checks = [*_host(session.recording, exact), *_gpus(session.recording), _torch()]
+    width = max(len(check.sensor) for check in checks)
+    lines = [
+        f"{check.sensor:<{width}}  {'working' if check.working else 'missing'}  {check.detail}"
+        for check in checks
+    ]
+    lines += [note for note in session.recording.notes if "bound" not in note]
+    return "\n".join(printable(line.rstrip(), 400) for line in lines)
+
+
+def _check(recording: Recording, sensor: str, column: str, detail: str, why_not: str = "") -> Check:
+    """`detail` may hold {} for the latest reading."""
+    values = recording.readings(column)[1]
+    if len(values):
+        return Check(sensor, True, detail.replace("{}", show(column, values[-1])))
+    return Check(sensor, False, why_not or "it gave no reading")
+
+
+def _why_not(recording: Recording, quantity: str) -> str:
+    missing = recording.missing.get(quantity)
+    return f"{missing.reason}. {missing.remedy}" if missing else ""
+
+
+def _host(recording: Recording, exact: bool) -> Iterator[Check]:
+    cores = f"{recording.cpu_limit_cores:g} cores to use"
+    yield _check(recording, "CPU", "cpu_pct", cores, _why_not(recording, "cpu"))
+    yield _check(recording, "Per-core load", "system_cpu_pct", "{} of all cores now")
+    ram = f"{{}} now, limit {show('_bytes', recording.ram_limit_bytes)}"
+    yield _check(recording, "RAM", "ram_bytes", ram, _why_not(recording, "ram"))
+    sampled = "peaks are lower bounds; exact ones need Linux and a writable /proc/self/clear_refs"
+    yield Check("Exact peak RAM", exact, "" if exact else sampled)
+    yield _check(recording, "Child processes", "children_cpu_s", "")
+
+
+def _gpus(recording: Recording) -> Iterator[Check]:
+    if not recording.gpus:
+        yield Check("NVIDIA GPU", False, _why_not(recording, "vram"))
+    for gpu in recording.gpus:
+        driver = recording.environment["nvidia_driver"]
+        yield Check(f"GPU {gpu.index}", True, f"{gpu.name}, driver {driver}")
+        yield from _card(recording, gpu)
+
+
+def _card(recording: Recording, gpu: Gpu) -> Iterator[Check]:
+    absent = "this card or driver does not report it"
+    power = f"{{}} of {show('_w', gpu.power_limit_w)}, {gpu.power_reading}"
+    unlisted = (
+        "the driver lists no memory for this process: it uses none yet, or this is a container "
+        "(try --pid=host), Windows or WSL"
+    )
+    for sensor, column, detail, why_not in (
+        (QUANTITIES["vram"], "vram_bytes", f"{{}} of {show('_bytes', gpu.vram_total_bytes)}", ""),
+        ("Process VRAM", "vram_process_bytes", "{}", unlisted),
+        ("Power", "power_w", power, ""),
+        ("Energy counter", "energy_j", "", f"{absent}; energy is integrated from power"),
+        ("Utilisation", "util_pct", "{}", ""),
+        ("Temperature", "temperature_c", "{}", ""),
+        ("Clocks", "sm_clock_mhz", "{}", ""),
+        ("Throttling", "throttle_bits", "", ""),
+    ):
+        yield _check(recording, f"  {sensor}", gpu.prefix + column, detail, why_not or absent)
+
+
+def _torch() -> Check:
+    running = torch_cuda.running() is not None
+    later = "it appears once your code has put a torch tensor on a CUDA device"
+    return Check("torch allocator", running, "" if running else later)

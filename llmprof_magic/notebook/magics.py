@@ -1,0 +1,101 @@
+"""The magics, and putting them into a shell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import needs_local_scope, no_var_expand
+
+from llmprof_magic.notebook import cell, doctor
+from llmprof_magic.notebook.options import option_help, split_statement
+from llmprof_magic.notebook.rewrite import TextRewriter, TreeRewriter
+from llmprof_magic.notebook.run import MagicRun
+from llmprof_magic.notebook.statement import Code
+from llmprof_magic.profile import Profile
+
+MANUAL = f"""\
+Profile VRAM, power, GPU use, CPU and RAM while code runs, with a live chart.
+
+Usage::
+
+    %%llmprof [NAME] [options]
+    out = model.generate(**inputs, max_new_tokens=64)
+
+    p = %llmprof [options] STATEMENT
+
+The code runs once, as it would without the magic. The result goes into NAME,
+and always into `llmprof_result`, even if the code fails or is interrupted.
+On the option line, {{name}} expands to a variable's value; code never expands.
+
+Options:
+
+{option_help()}
+
+The result:
+
+.summary                    figures, such as wall_s, ram_peak_bytes, gpu_energy_j
+.samples, .gpus, .spans     DataFrames
+.status                     "ok", "error" or "interrupted"
+.notes                      why a figure is None, or only approximate
+.environment                hardware and versions
+.plot()                     the chart as a Bokeh layout
+.save(path)                 read a .json back with llmprof_magic.load(path)
+
+Name a stretch of the timeline with `with llmprof_magic.span("name"):`.
+llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
+which sensors work here. A run resets torch's and the system's peak-memory
+counters as it starts, unless --no-reset-peaks is given.
+"""
+
+
+class LLMProfMagics:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def cell(self, line: str, body: str | int | None) -> Any:
+        if not isinstance(body, str):  # The start line of a rewritten cell.
+            return cell.begin(self._shell, line, body)
+        __tracebackhide__ = True
+        code = Code(self._shell, body)
+        with MagicRun.started(self._shell, line):
+            return code.run()
+
+    @no_var_expand
+    @needs_local_scope
+    def line(self, line: str, local_ns: dict[str, Any] | None = None) -> Profile:
+        __tracebackhide__ = True
+        options, statement = split_statement(line)
+        if not statement:
+            raise UsageError("%llmprof needs a statement to run; for a cell, write %%llmprof.")
+        code = Code(self._shell, statement)
+        with MagicRun.started(self._shell, self._shell.var_expand(options, 2)) as run:
+            code.run(local_ns)
+        return run.result
+
+    def doctor(self, line: str) -> None:
+        """List each sensor: working, or why not and how to get it."""
+        if line.strip():
+            raise UsageError("%llmprof_doctor takes no arguments.")
+        print(doctor.report())
+
+    cell.__doc__ = line.__doc__ = MANUAL
+
+
+def install(shell: Any) -> None:
+    uninstall(shell)
+    magics = LLMProfMagics(shell)
+    shell.register_magic_function(magics.cell, "cell", "llmprof")
+    shell.register_magic_function(magics.line, "line", "llmprof")
+    shell.register_magic_function(magics.doctor, "line", "llmprof_doctor")
+    # First, so that other transformers see the body once, as they would in a plain cell.
+    shell.input_transformers_post.insert(0, TextRewriter(shell))
+    shell.ast_transformers.append(TreeRewriter(shell))
+
+
+def uninstall(shell: Any) -> None:
+    for hooks in (shell.input_transformers_post, shell.ast_transformers):
+        hooks[:] = [h for h in hooks if type(h).__module__ != TextRewriter.__module__]
+    for table in shell.magics_manager.magics.values():
+        for name in ("llmprof", "llmprof_doctor"):
+            table.pop(name, None)

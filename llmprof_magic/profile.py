@@ -1,0 +1,117 @@
+"""The result of a run."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llmprof_magic.analysis import tables
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.notes import all_notes
+from llmprof_magic.recording import storage
+from llmprof_magic.recording.files import users_path
+from llmprof_magic.recording.model import Recording, Status
+from llmprof_magic.views import export
+from llmprof_magic.views.text import text_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from bokeh.models import Column
+
+_PLOT_POINTS = 20_000
+
+
+class Profile:
+    """What was measured in one run. It holds plain data, and pickles.
+
+    A value that was not measured is None (NaN in a table), and `notes` says why. Mappings and
+    tables are copies: changing one does not change the profile.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By way of the saved format, so that a pickle too outlives changes to our classes.
+        return _unpickle, (storage.to_document(self._recording),)
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return Analysis(self._recording)
+
+    @property
+    def label(self) -> str:
+        """The run's name in charts and tables."""
+        return self._recording.label
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self._recording.label = str(label)
+
+    @property
+    def status(self) -> Status:
+        """How the run ended: "ok", "error" or "interrupted"."""
+        return self._recording.status
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The run's figures. Every key is always present, and its suffix is its unit."""
+        return dict(self._analysis.summary)
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences on what could not be measured, and on what is only approximate."""
+        return all_notes(self._analysis)
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The hardware and the versions of the software."""
+        return {"started_at": self._recording.started_at} | self._recording.environment
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A row per host sample, with each GPU's nearest reading."""
+        return tables.samples(self._recording)
+
+    @property
+    def gpus(self) -> pd.DataFrame:
+        """A row per watched GPU: its limits, peaks, energy and throttling."""
+        return tables.gpus(self._analysis)
+
+    @property
+    def spans(self) -> pd.DataFrame:
+        """A row per `span`, with its time, peaks and energy."""
+        return tables.spans(self._analysis)
+
+    def plot(self) -> Column:
+        """The chart as a Bokeh layout, with one figure per panel."""
+        from llmprof_magic.views.bokeh_chart import layout_of
+        from llmprof_magic.views.panels import chart_of
+
+        return layout_of(chart_of(self._recording, _PLOT_POINTS))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write .json (everything), .html, .png, .svg or .csv (the samples); returns the path.
+
+        If that fails, `FileError` is raised and an earlier file of that name stays whole.
+        """
+        return export.save(self._analysis, path)
+
+    def __repr__(self) -> str:
+        return text_of(self._analysis)
+
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        from llmprof_magic.views.output import shown_value
+
+        return shown_value(self._analysis)
+
+
+def load(path: str | os.PathLike[str]) -> Profile:
+    """The result that `save` wrote as JSON. Raises `FileError` for any other file."""
+    return Profile(storage.read(users_path(path)))
+
+
+def _unpickle(document: dict[str, Any]) -> Profile:
+    return Profile(storage.from_document(document))

@@ -1,0 +1,147 @@
+"""Profiling a block of Python, with or without a notebook."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Iterable
+from types import TracebackType
+
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.capture import overhead, settings
+from llmprof_magic.capture.session import Session
+from llmprof_magic.errors import LLMProfError
+from llmprof_magic.profile import Profile
+from llmprof_magic.recording.model import Status
+from llmprof_magic.views.output import FIRST_REDRAW_S, TextOutput, output_here
+
+_history: deque[Profile] = deque(maxlen=100)
+
+
+def history() -> list[Profile]:
+    """This process's last 100 results, oldest first."""
+    return list(_history)
+
+
+class Profiler:
+    """Profile a `with` block, or what runs between `start()` and `stop()`.
+
+    Args:
+        label: The run's name in charts and tables.
+        interval: Seconds between samples, from 0.005 to 60. GPUs are read at most every 0.05.
+        gpus: Indexes as nvidia-smi shows them. The default is those that the process can see.
+        reset_peaks: False leaves torch's and the system's peak counters alone; the peaks may
+            then be lower bounds.
+        live: Show the live chart and then the card in a notebook, or text at the end elsewhere.
+    """
+
+    def __init__(
+        self,
+        *,
+        label: str | None = None,
+        interval: float = settings.DEFAULT_INTERVAL_S,
+        gpus: int | Iterable[int] | None = None,
+        reset_peaks: bool = True,
+        live: bool = False,
+    ) -> None:
+        self._settings = settings.Settings(
+            label=settings.checked_label(label),
+            interval_s=settings.checked_interval(interval),
+            gpus=settings.checked_gpus(gpus),
+            reset_peaks=bool(reset_peaks),
+        )
+        self._live = live
+        self._session: Session | None = None
+        self._output: TextOutput | None = None
+        self._result: Profile | None = None
+
+    @property
+    def result(self) -> Profile:
+        """The profile of the last finished run."""
+        if self._result is None:
+            raise LLMProfError("There is no result until the profiler has been stopped.")
+        return self._result
+
+    def start(self) -> Profiler:
+        """Open the measured window. A stopped profiler may be started again."""
+        if self._session is not None:
+            raise LLMProfError("This profiler is already running; make another to nest them.")
+        self._pid, self._output = os.getpid(), None
+        session = Session(self._settings)
+        try:
+            with overhead.charged():
+                self._prepare(session)
+            session.begin()
+            self._session = session
+        except BaseException:
+            session.release()
+            if self._output:
+                self._output.abandon()
+            raise
+        return self
+
+    def _prepare(self, session: Session) -> None:
+        output = None
+        with session.faults_noted("Preparing the display"):
+            output = self._new_output()
+        session.open()
+        if output is None:
+            return
+        self._output = output
+        with session.faults_noted("The live chart"):
+            output.open(session.recording)
+            if output.live:
+                session.watch(
+                    FIRST_REDRAW_S, lambda: output.redraw(session.elapsed_s, session.spans_so_far())
+                )
+
+    def _new_output(self) -> TextOutput | None:
+        return output_here(live=True) if self._live else None
+
+    def stop(self) -> Profile:
+        """Close the measured window, and return the result."""
+        return self._finish(None)
+
+    def __enter__(self) -> Profiler:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # The block may have called `stop`, or be ending in a forked child.
+        if self._session is not None and os.getpid() == self._pid:
+            self._finish(error)
+
+    def _finish(self, error: BaseException | None) -> Profile:
+        session, self._session = self._session, None
+        if session is None:
+            raise LLMProfError("This profiler is not running; call start() first.")
+        status = _status_after(error)
+        try:
+            # Only the error's type is kept: its message may quote a prompt.
+            session.end(status, type(error).__name__ if status == "error" else None)
+        finally:
+            profile = self._result = Profile(session.recording)
+            _history.append(profile)
+            with overhead.charged():
+                self._keep(profile)
+                if self._output:
+                    with session.faults_noted("Drawing the card"):
+                        self._output.close(Analysis(session.recording))
+            self._output = None
+        return profile
+
+    def _keep(self, profile: Profile) -> None:
+        """Called before the card is drawn, so that an interrupt there loses nothing."""
+
+
+def _status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "ok"
+    return (
+        "interrupted" if isinstance(error, KeyboardInterrupt | asyncio.CancelledError) else "error"
+    )

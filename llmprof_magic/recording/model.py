@@ -1,0 +1,101 @@
+"""The recording: everything measured in a run, before any figure is derived from it.
+
+These fields are the saved format. Changing one needs a new version in `storage`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from llmprof_magic.recording.track import Floats, Track
+
+Status = Literal["ok", "error", "interrupted", "crashed"]
+
+
+@dataclass
+class Counters:
+    """What counters and high-water marks say about one window. None was not measured."""
+
+    cpu_s: float | None = None
+    overhead_cpu_s: float | None = None
+    ram_start_bytes: int | None = None
+    ram_peak_bytes: int | None = None
+    torch_peak_bytes: int | None = None
+
+
+@dataclass
+class Span:
+    """A named stretch of the timeline."""
+
+    name: str
+    start_s: float
+    duration_s: float
+    counters: Counters = field(default_factory=Counters)
+
+
+@dataclass
+class Gpu:
+    """A watched card. Its readings are the columns that start with `prefix`."""
+
+    index: int
+    name: str
+    uuid: str
+    vram_total_bytes: int | None = None
+    power_limit_w: float | None = None
+    power_reading: Literal["instant", "averaged"] | None = None
+
+    @property
+    def prefix(self) -> str:
+        return f"gpu{self.index}_"
+
+
+@dataclass
+class Missing:
+    """Why a quantity has no readings, and how to get them."""
+
+    reason: str
+    remedy: str = ""
+
+
+@dataclass
+class Recording:
+    """One run. Times are seconds since the measured window opened."""
+
+    label: str
+    started_at: str
+    status: Status
+    wall_s: float
+    error: str | None = None
+    counters: Counters = field(default_factory=Counters)
+    tracks: dict[str, Track] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    ram_limit_bytes: int | None = None
+    cpu_limit_cores: float | None = None
+    missing: dict[str, Missing] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    def check(self) -> None:
+        """Raise `ValueError` if the parts contradict each other, as in an edited file."""
+        if self.wall_s < 0 or any(span.duration_s < 0 for span in self.spans):
+            raise ValueError("a duration is negative")
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def track_of(self, column: str) -> Track | None:
+        return next((t for t in list(self.tracks.values()) if column in t.names), None)
+
+    def readings(self, column: str) -> tuple[Floats, Floats]:
+        """Times and values of a column's successful readings; empty if there are none."""
+        track = self.track_of(column)
+        if track is None:
+            return np.empty(0), np.empty(0)
+        t_s, values = track.series(column)
+        read = np.isfinite(values)
+        return t_s[read], values[read]

@@ -1,0 +1,139 @@
+"""The JSON form of a recording; docs/results.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from llmprof_magic.errors import FileError
+from llmprof_magic.recording.model import Recording
+from llmprof_magic.recording.track import Floats, Track
+from llmprof_magic.recording.units import GIB
+from llmprof_magic.version import __version__
+
+FORMAT = "llmprof-magic"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = GIB
+
+
+@dataclass
+class _StoredTrack:
+    interval_s: float
+    t_s: list[float]
+    columns: dict[str, list[float | None]]
+
+
+def to_document(recording: Recording) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "kind": "profile",
+        "written_by": __version__,
+        "recording": msgspec.to_builtins(recording, enc_hook=_encode_track),
+    }
+
+
+def from_document(document: Any) -> Recording:
+    _check_header(document)
+    recording = msgspec.convert(document.get("recording"), Recording, dec_hook=_decode_track)
+    recording.check()
+    return recording
+
+
+def encode(recording: Recording, summary: Mapping[str, float | None]) -> bytes:
+    """Strict JSON. The summary is for other programs: loading derives it afresh."""
+    document = to_document(recording) | {"summary": dict(summary)}
+    content = json.dumps(document, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    if len(content) > MAX_FILE_BYTES:
+        raise FileError("This result is over 1 GiB as JSON and could not be loaded; save a CSV.")
+    return content
+
+
+def read(path: Path) -> Recording:
+    """Load a saved recording, or raise `FileError` with the reason."""
+    try:
+        return from_document(_parse(_read_bytes(path)))
+    except OSError as error:
+        raise FileError(f"Cannot load {path}: {error.strerror or error}.") from None
+    except FileError as error:
+        raise FileError(f"Cannot load {path}: {error}.") from None
+    except (msgspec.ValidationError, ValueError, OverflowError) as error:
+        raise FileError(f"Cannot load {path}: it is damaged ({error}).") from None
+
+
+def _read_bytes(path: Path) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise FileError("it is not a regular file")
+    if status.st_size > MAX_FILE_BYTES:
+        raise FileError(f"at {status.st_size:,} bytes it is over the limit of 1 GiB")
+    if not status.st_size:
+        raise FileError("it is empty")
+    return path.read_bytes()
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return json.loads(content, parse_constant=_finite, parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        head = content[:64].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+        start = f'{{"format":"{FORMAT}"'.encode()
+        if head and start.startswith(b"".join(head.split())[: len(start)]):
+            raise FileError(f"it is truncated or damaged ({error})") from None
+        raise FileError("it is not an llmprof-magic result; only .json results load") from None
+
+
+def _finite(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return value
+
+
+def _check_header(document: Any) -> None:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise FileError("it is JSON, but not an llmprof-magic result")
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError("no valid format_version")
+    if version > FORMAT_VERSION:
+        raise FileError(
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade llmprof-magic"
+        )
+    if document.get("kind") != "profile":
+        raise FileError("it holds a kind of result that is newer than this release; upgrade")
+
+
+def _encode_track(track: Track) -> dict[str, Any]:
+    return {
+        "interval_s": track.interval_s,
+        "t_s": track.times().tolist(),
+        "columns": {name: _plain(track.series(name)[1]) for name in track.names},
+    }
+
+
+def _plain(values: Floats) -> list[float | None]:
+    return [None if v != v else int(v) if v.is_integer() else v for v in values.tolist()]
+
+
+def _decode_track(_: type, value: Any) -> Track:
+    stored = msgspec.convert(value, _StoredTrack)
+    if stored.interval_s <= 0 or np.any(np.diff(stored.t_s) < 0):
+        raise ValueError("a track's times are out of order")
+    for name, column in stored.columns.items():
+        if len(column) != len(stored.t_s):
+            raise ValueError(f"{name} has {len(column)} values for {len(stored.t_s)} times")
+    columns = {
+        name: (math.nan if v is None else v for v in column)
+        for name, column in stored.columns.items()
+    }
+    return Track(stored.interval_s, stored.t_s, columns)

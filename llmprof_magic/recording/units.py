@@ -1,0 +1,51 @@
+"""Numbers as people read them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+MIB = 2**20
+GIB = 2**30
+UNKNOWN = "n/a"
+
+# By key suffix, longest first. Each scale is (size, symbol), and applies from its size upwards.
+_SCALES: dict[str, Sequence[tuple[float, str]]] = {
+    "tokens_per_s": [(1, " tok/s")],
+    "_per_s": [(1, "/s")],
+    "_bytes": [(MIB, " MiB"), (GIB, " GiB")],
+    "_pct": [(1, "%")],
+    "_mhz": [(1, " MHz")],
+    "_s": [(1e-3, " ms"), (1, " s")],
+    "_w": [(1, " W")],
+    "_j": [(1e-3, " mJ"), (1, " J"), (1e3, " kJ")],
+    "_c": [(1, " °C")],
+}
+
+
+def scale_for(key: str, value: float) -> tuple[float, str] | None:
+    """The divisor and symbol that suit `value`, or None where the key has no unit."""
+    for suffix, scales in _SCALES.items():
+        if key.endswith(suffix):
+            return next((s for s in reversed(scales) if abs(value) >= s[0]), scales[0])
+    return None
+
+
+def show(key: str, value: float | None) -> str:
+    """Format a value in the unit that its key names, to three significant digits."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    scale = scale_for(key, value)
+    if scale is None:
+        return f"{value:,.0f}"
+    size, symbol = scale
+    scaled = value / size
+    decimals = 0 if abs(scaled) >= 99.95 or not scaled else 1 if abs(scaled) >= 9.995 else 2
+    if symbol == "%":
+        decimals = max(decimals - 1, 0)
+    return f"{scaled:,.{decimals}f}{symbol}"
+
+
+def listed(words: Sequence[str], last: str = "and") -> str:
+    """Join words as in a sentence: "a, b and c"."""
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)

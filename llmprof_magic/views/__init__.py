@@ -1,0 +1,1 @@
+"""Showing a recording: charts, pictures, the card, plain text and exports."""

@@ -1,0 +1,132 @@
+"""Where a run is shown: a live chart that becomes a card in a notebook, and text elsewhere."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.notes import missing_lines
+from llmprof_magic.recording.model import Recording, Span
+from llmprof_magic.views import headline, markup
+from llmprof_magic.views.frames import frame_of
+from llmprof_magic.views.panels import ChartMaker
+from llmprof_magic.views.text import text_of
+
+# The browser is the profiler's largest cost, so redraws are rationed: none for a short cell,
+# and fewer when the cores that the browser may share are busy.
+FIRST_REDRAW_S = 0.4
+_REDRAW_S = 0.25
+_BUSY_REDRAW_S = 1.0
+_LIVE_POINTS = 500
+
+
+class TextOutput:
+    """Prints the figures when the run ends."""
+
+    live = False
+
+    def open(self, recording: Recording) -> None:
+        """Show that the run has begun."""
+
+    def redraw(self, elapsed_s: float, spans: Sequence[Span]) -> float:
+        """Show the run so far. Returns the seconds until the next redraw."""
+        raise NotImplementedError
+
+    def close(self, analysis: Analysis) -> None:
+        print(text_of(analysis))
+
+    def abandon(self) -> None:
+        """The run did not start after all."""
+
+
+class NotebookOutput(TextOutput):
+    def __init__(self, shell: Any, *, live: bool) -> None:
+        # Importing takes about a second. Here it is outside the measured window.
+        from llmprof_magic.views import runtime, widget
+
+        runtime.runtime()
+        self._new_widget: Callable[[str], widget.LiveWidget] = widget.LiveWidget
+        self._widget: widget.LiveWidget | None = None
+        self._publisher = shell.display_pub
+        self._display = {"display_id": uuid.uuid4().hex}
+        self._cleared = False
+        self.live = live
+
+    def open(self, recording: Recording) -> None:
+        self._recording = recording
+        if not self.live:
+            return
+        self._maker = ChartMaker(recording, _LIVE_POINTS)
+        self._widget = self._new_widget(self._head(0.0))
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+        data = {
+            "application/vnd.jupyter.widget-view+json": view,
+            "text/plain": f"Profiling {headline.title(recording)}…",
+        }
+        self._publisher.publish(data, transient=self._display)
+        self._publisher.register_hook(self._watch_for_clearing)
+
+    def _watch_for_clearing(self, message: dict[str, Any]) -> dict[str, Any]:
+        self._cleared |= message["msg_type"] == "clear_output"
+        return message
+
+    def _head(self, elapsed_s: float) -> str:
+        recording = self._recording
+        head = markup.head(recording, "running", headline.live_tiles(recording, elapsed_s))
+        return f'<div style="{markup.FRAME_STYLE}">{head}{markup.lines(missing_lines(recording))}</div>'
+
+    def redraw(self, elapsed_s: float, spans: Sequence[Span]) -> float:
+        if self._widget and elapsed_s:
+            self._widget.draw(self._head(elapsed_s), frame_of(self._maker.make(elapsed_s, spans)))
+        load_pct = headline.latest(self._recording, "system_cpu_pct") or 0.0
+        idle_cores = (self._recording.cpu_limit_cores or 1) * (1 - load_pct / 100)
+        return _REDRAW_S if idle_cores >= 1.5 else _BUSY_REDRAW_S if idle_cores < 0.5 else 0.5
+
+    def close(self, analysis: Analysis) -> None:
+        bundle: tuple[dict[str, Any], dict[str, Any]] = ({"text/plain": text_of(analysis)}, {})
+        try:
+            from llmprof_magic.views.card import bundle_of
+
+            bundle = bundle_of(analysis)
+        finally:  # Whatever happens, no widget is left in the notebook.
+            self._replace_widget(*bundle)
+
+    def abandon(self) -> None:
+        self._replace_widget({"text/plain": ""}, {})
+
+    def _replace_widget(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        publisher = self._publisher
+        publisher.unregister_hook(self._watch_for_clearing)
+        if self._widget and not self._cleared:
+            publisher.publish(data, metadata, transient=self._display, update=True)
+        else:
+            if self._widget:  # The cell cleared its output, or perhaps only an Output widget's.
+                publisher.publish({"text/plain": ""}, transient=self._display, update=True)
+            publisher.publish(data, metadata)
+        (self._widget or self._new_widget("")).finish()
+
+
+def _notebook_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    # Only a kernel's publisher has hooks. A terminal's has none, nor has that of %%capture.
+    return shell if shell and hasattr(shell.display_pub, "register_hook") else None
+
+
+def output_here(*, live: bool) -> TextOutput:
+    shell = _notebook_shell()
+    return NotebookOutput(shell, live=live) if shell else TextOutput()
+
+
+def shown_value(analysis: Analysis) -> Any:
+    """The card of a result that is a cell's value, as a MIME bundle."""
+    if _notebook_shell() is None:
+        return {"text/plain": text_of(analysis)}
+    from llmprof_magic.views.card import bundle_of
+    from llmprof_magic.views.widget import LiveWidget
+
+    LiveWidget("").finish()  # Never displayed: it brings the code that makes the chart interactive.
+    return bundle_of(analysis)

@@ -1,0 +1,72 @@
+"""A run as one HTML file that works offline."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.recording.metrics import METRICS
+from llmprof_magic.recording.units import UNKNOWN, scale_for, show
+from llmprof_magic.views import headline, markup
+from llmprof_magic.views.assets import asset
+from llmprof_magic.views.card import html_of
+from llmprof_magic.views.panels import chart_of
+from llmprof_magic.views.picture import card_pictures
+from llmprof_magic.views.runtime import runtime
+
+_POINTS = 5000
+_MOST_ROWS = 500
+_STYLE = """
+:root { color-scheme: light dark; }
+body { max-width: 980px; margin: 24px auto; padding: 0 16px; font-family: system-ui, sans-serif; }
+h2 { font-size: 15px; margin: 24px 0 0; }
+section { overflow-x: auto; }
+tbody tr:nth-child(odd) { background: #8881; }
+"""
+
+
+def page_of(analysis: Analysis) -> str:
+    recording = analysis.recording
+    chart = chart_of(recording, _POINTS)
+    figures = [
+        (METRICS[key].title, key, show(key, value))
+        for key, value in analysis.summary.items()
+        if value is not None
+    ]
+    environment = {"started_at": recording.started_at} | recording.environment
+    facts = [(key, _cell(key, value)) for key, value in environment.items() if value]
+    sections = {
+        "Summary": markup.table(("figure", "key", "value"), figures, left=2),
+        "GPUs": _records([card.row() for card in analysis.cards]),
+        "Spans": _records(analysis.span_rows),
+        "Environment": markup.table(("key", "value"), facts, left=2),
+    }
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(headline.title(recording))}</title><style>{_STYLE}</style></head><body>"
+        + html_of(analysis, chart, card_pictures(analysis, chart, 2).chart)
+        + "".join(f"<section><h2>{k}</h2>{html}</section>" for k, html in sections.items() if html)
+        + f'<script type="module">{asset("loader.js")}install({json.dumps(runtime())});</script>'
+        + "</body></html>\n"
+    )
+
+
+def _records(rows: Sequence[Mapping[str, Any]]) -> str:
+    if not rows:
+        return ""
+    keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    cells = ([_cell(key, row[key]) for key in keys] for row in rows[:_MOST_ROWS])
+    rest = [f"The first {_MOST_ROWS} of {len(rows):,} rows."] if len(rows) > _MOST_ROWS else []
+    return markup.table(keys, cells) + markup.lines(rest)
+
+
+def _cell(key: str, value: Any) -> str:
+    if isinstance(value, int | float) and scale_for(key, value):
+        return show(key, value)
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return UNKNOWN if value is None else str(value)

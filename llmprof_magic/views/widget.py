@@ -1,0 +1,43 @@
+"""The widget that carries BokehJS and the live frames to the page."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import anywidget
+import traitlets
+
+from llmprof_magic.views.assets import asset
+from llmprof_magic.views.runtime import runtime
+
+# Closing a widget drops the messages that its page has not yet read. So each waits to be told,
+# or, where no page listens, for the next one to take over.
+_lingering: list[LiveWidget] = []
+
+
+class LiveWidget(anywidget.AnyWidget):
+    """All data goes as messages: state would be saved in the notebook."""
+
+    _esm = asset("loader.js") + asset("widget.js")
+    head = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, head: str) -> None:
+        super().__init__(head=head)
+        self.on_msg(lambda *_: self.dispose())
+        # With every run, since the kernel cannot tell whether the page has been reloaded.
+        self.send({"runtime": runtime()})
+
+    def draw(self, head: str, frame: dict[str, Any]) -> None:
+        self.send({"head": head, "frame": frame})
+
+    def finish(self) -> None:
+        for earlier in list(_lingering):
+            earlier.dispose()
+        _lingering.append(self)
+        self.send({"done": True})
+
+    def dispose(self) -> None:
+        if self in _lingering:
+            _lingering.remove(self)
+        self.layout.close()
+        self.close()
