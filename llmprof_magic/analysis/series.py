@@ -89,16 +89,17 @@ class Series:
         if not self:
             return None
         first_s, last_s = max(start_s, self.t_s[0]), min(end_s, self.t_s[-1])
-        edges = np.array([start_s, end_s])
-        rows = np.clip(self.t_s.searchsorted(edges)[:, None] + [-1, 0], 0, len(self.t_s) - 1)
-        distance_s = np.abs(self.t_s[rows] - edges[:, None]).min(axis=1).max()
+        distance_s = max(np.abs(self.t_s[self._around(t)] - t).min() for t in (start_s, end_s))
         if last_s <= first_s or distance_s > max(0.25, 0.1 * (end_s - start_s)):
             return None
         return float((self.at(last_s) - self.at(first_s)) * (end_s - start_s) / (last_s - first_s))
 
-    def _between(self, values: Floats, t_s: float) -> float:
+    def _around(self, t_s: float) -> slice:
         row = int(self.t_s.searchsorted(t_s))
-        around = slice(max(row - 1, 0), row + 1)
+        return slice(max(row - 1, 0), row + 1)
+
+    def _between(self, values: Floats, t_s: float) -> float:
+        around = self._around(t_s)
         return float(np.interp(t_s, self.t_s[around], values[around]))
 
     def _area_to(self, t_s: float) -> float:

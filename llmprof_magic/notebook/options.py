@@ -116,7 +116,8 @@ def split_statement(line: str) -> tuple[str, str]:
 
 
 def _words(line: str) -> list[str]:
-    words, end = [], 0
+    words: list[str] = []
+    end = 0
     while word := _WORD.match(line, end):
         if word[1].startswith("#"):
             return words

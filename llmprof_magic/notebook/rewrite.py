@@ -104,6 +104,6 @@ def _call(function: str, *arguments: ast.expr) -> ast.expr:
     module = ast.Call(
         ast.Name("__import__", ast.Load()),
         [ast.Constant(cell.__name__)],
-        [ast.keyword("fromlist", ast.Constant((function,)))],
+        [ast.keyword("fromlist", ast.List([ast.Constant(function)], ast.Load()))],
     )
     return ast.Call(ast.Attribute(module, function, ast.Load()), list(arguments), [])

@@ -9,6 +9,7 @@ from typing import Any
 from bokeh import events, models
 from bokeh.core.properties import field
 from bokeh.embed import json_item
+from bokeh.models.annotations import Legend, LegendItem, Title
 from bokeh.transform import transform
 
 from llmprof_magic.views.assets import asset
@@ -22,7 +23,7 @@ _INK = "#6f6f6f"
 def layout_of(chart: Chart) -> models.Column:
     """The chart as Bokeh objects, for the user to show or change."""
     frame = frame_of(chart)
-    x_range = models.Range1d(0, frame["end_s"], bounds=(0, frame["end_s"]))
+    x_range = models.Range1d(start=0, end=frame["end_s"], bounds=(0, frame["end_s"]))
     figures: list[Any] = []
     for key, patch in frame["panels"].items():
         figure = _figure(x_range)
@@ -37,7 +38,7 @@ def layout_of(chart: Chart) -> models.Column:
 @functools.cache
 def template() -> dict[str, Any]:
     """An empty panel, serialised once. The browser embeds a copy for each panel."""
-    return dict(json_item(_figure(models.Range1d(0, 1, name="x_range")), theme=None))
+    return dict(json_item(_figure(models.Range1d(start=0, end=1, name="x_range")), theme=None))
 
 
 def _with_nan(value: Any) -> Any:
@@ -64,8 +65,8 @@ def _figure(x_range: models.Range1d) -> Any:
     figure: Any = models.Plot(
         name="figure",
         x_range=x_range,
-        y_range=models.Range1d(0, 1, name="y_range"),
-        title=models.Title(name="title", text="", standoff=3, **_text("", 13)),
+        y_range=models.Range1d(start=0, end=1, name="y_range"),
+        title=Title(name="title", text="", standoff=3, **_text("", 13)),
         sizing_mode="stretch_width",
         frame_height=80,
         min_border_left=48,
@@ -89,7 +90,7 @@ def _figure(x_range: models.Range1d) -> Any:
 
 
 def _add_axes(figure: Any) -> None:
-    for dimension, (letter, side, ticks) in enumerate([("x", "below", 8), ("y", "left", 3)]):
+    for letter, side, ticks in (("x", "below", 8), ("y", "left", 3)):
         ticker = models.BasicTicker(desired_num_ticks=ticks, num_minor_ticks=0)
         axis = models.LinearAxis(
             name=f"{letter}_axis",
@@ -103,7 +104,9 @@ def _add_axes(figure: Any) -> None:
             **_text("axis_label_", 12),
         )
         figure.add_layout(axis, side)
-        grid = models.Grid(name=f"{letter}_grid", dimension=dimension, ticker=ticker)
+        grid = models.Grid(
+            name=f"{letter}_grid", dimension=0 if letter == "x" else 1, ticker=ticker
+        )
         grid.update(grid_line_color=GREY, grid_line_alpha=0.18)
         figure.add_layout(grid)
 
@@ -129,15 +132,14 @@ def _add_glyphs(figure: Any) -> None:
     figure.add_glyph(_source("dots", "t_s value colour"), models.Scatter(size=5, **point))
     marks = figure.add_glyph(peaks, models.Scatter(size=11, marker="diamond", **point))
 
-    legend = models.Legend(
+    legend = Legend(
         name="legend",
-        items=[models.LegendItem(label=field("label"), renderers=[r]) for r in (curves, marks)],
+        items=[LegendItem(label=field("label"), renderers=[r]) for r in (curves, marks)],
         orientation="horizontal",
         location="top_left",
         background_fill_color=None,
         border_line_color=None,
         margin=0,
-        padding=0,
         spacing=6,
         label_standoff=3,
         glyph_width=20,
@@ -145,6 +147,7 @@ def _add_glyphs(figure: Any) -> None:
         label_height=14,
         **_text("label_", 12),
     )
+    legend.update(padding=0)
     figure.add_layout(legend, "above")
     _add_hover(figure, {"lines": lines, "peaks": peaks, "bands": bands})
 

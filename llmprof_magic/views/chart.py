@@ -82,6 +82,11 @@ class Chart:
     panels: list[Panel]
     bands: list[Band]
 
+    def height_px(self, panel: Panel) -> int:
+        """Lower when there are many panels, so that all fit on a screen; taller for many lines."""
+        crowded = sum(not line.is_limit for line in panel.lines) > 4
+        return 120 if crowded else 72 if len(self.panels) > 3 else 100
+
     @property
     def band_rows(self) -> int:
         return max((band.row + 1 for band in self.bands), default=0)

@@ -25,9 +25,8 @@ _TIME_LABEL = "seconds  ·  drag to zoom, double-click to reset"
 def frame_of(chart: Chart) -> dict[str, Any]:
     """Plain JSON data, with None in the gaps."""
     patches = {"spans": _span_lane(chart)} if chart.bands else {}
-    height_px = 72 if len(chart.panels) > 3 else 100
     for panel in chart.panels:
-        patches[panel.key] = _panel(chart, panel, height_px)
+        patches[panel.key] = _panel(chart, panel)
     for number, patch in enumerate(patches.values(), 1):
         last = number == len(patches)
         patch["x_axis"] = {"visible": last, "axis_label": _TIME_LABEL}
@@ -54,7 +53,7 @@ def _span_lane(chart: Chart) -> Patch:
     }
 
 
-def _panel(chart: Chart, panel: Panel, height_px: int) -> Patch:
+def _panel(chart: Chart, panel: Panel) -> Patch:
     lines = [line for line in panel.lines if not line.is_limit]
     limits = [line for line in panel.lines if line.is_limit]
     dots = [(t, v, line.colour) for line in lines for t, v in zip(*line.lone_points(), strict=True)]
@@ -67,7 +66,7 @@ def _panel(chart: Chart, panel: Panel, height_px: int) -> Patch:
         return _rounded(values, panel.top, 4)
 
     return {
-        "figure": {"frame_height": height_px},
+        "figure": {"frame_height": chart.height_px(panel)},
         "title": {"text": panel.title},
         "legend": {"visible": len(lines) > 1 or bool(panel.peaks)},
         "y_range": {"end": panel.top},

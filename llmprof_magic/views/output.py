@@ -76,7 +76,8 @@ class NotebookOutput(TextOutput):
     def _head(self, elapsed_s: float) -> str:
         recording = self._recording
         head = markup.head(recording, "running", headline.live_tiles(recording, elapsed_s))
-        return f'<div style="{markup.FRAME_STYLE}">{head}{markup.lines(missing_lines(recording))}</div>'
+        missing = markup.lines(missing_lines(recording))
+        return f'<div style="{markup.FRAME_STYLE}">{head}{missing}</div>'
 
     def redraw(self, elapsed_s: float, spans: Sequence[Span]) -> float:
         if self._widget and elapsed_s:

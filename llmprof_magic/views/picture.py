@@ -55,7 +55,7 @@ def card_pictures(analysis: Analysis, chart: Chart, scale: float) -> CardPicture
         canvas: Any = FigureCanvasAgg(sheet.figure)
         pixels, size = canvas.print_to_buffer()
     image = Image.frombytes("RGBA", size, pixels).quantize(48, Image.Quantize.FASTOCTREE)
-    panels = image.crop((0, round(sheet.chart_top * scale), *size))
+    panels = image.crop((0, round(sheet.chart_top * scale), image.width, image.height))
     return CardPictures(_png(image), _png(panels), sheet.height)
 
 
@@ -151,7 +151,7 @@ class _Sheet:
         legend_rows = 0 if len(named) + len(panel.peaks) < 2 else 1 + (len(named) - 1) // 8
         self._text(_LEFT, 10, panel.title, size=12, weight="bold")
         self._y += 27 + 16 * legend_rows
-        axes = self._axes(chart, 72 if len(chart.panels) > 3 else 100)
+        axes = self._axes(chart, chart.height_px(panel))
         axes.set(ylim=(0, panel.top))
         axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         axes.tick_params(length=0, labelcolor=self._ink, labelbottom=panel is chart.panels[-1])

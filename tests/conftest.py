@@ -1,0 +1,69 @@
+import threading
+
+import pynvml
+import pytest
+from hypothesis import settings
+from support import browser, nvml, tools
+from support.kernel import Kernel
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _only_gpu_tests_see_real_gpus(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def _no_thread_is_left():
+    yield
+    assert [t.name for t in threading.enumerate() if t.name.startswith("llmprof")] == []
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return nvml.build(tools.program("cc", "gcc", "clang"), tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def use_nvml(monkeypatch):
+    """Point this process's real pynvml at a library."""
+
+    def use(library):
+        simulator = nvml.Simulator(library)
+        simulator.reset()
+        monkeypatch.setattr(pynvml, "nvmlLib", simulator.library)
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+        return simulator
+
+    return use
+
+
+@pytest.fixture
+def sim(use_nvml, nvml_library):
+    return use_nvml(nvml_library)
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("kernel")) as kernel:
+        kernel.ok("%load_ext llmprof_magic\nimport asyncio, threading, time\nimport llmprof_magic")
+        yield kernel
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    # Not for the whole session: Playwright keeps an event loop running on the main thread.
+    with browser.chromium(tools.program("chromium", "chromium-browser", "google-chrome")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(chromium):
+    page = browser.new_page(chromium)
+    yield page
+    page.close()

@@ -1,0 +1,87 @@
+import hashlib
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+from support.loads import burn
+
+from llmprof_magic import Profiler
+
+CHILD = "import time\nwhile time.process_time() < {}: pass"
+
+
+def test_cpu_time_is_the_planted_time_without_the_profilers_own():
+    with Profiler(interval=0.005) as profiler:
+        burn(0.5)
+        time.sleep(0.5)
+    summary = profiler.result.summary
+    assert summary["cpu_s"] == pytest.approx(0.5, abs=0.04)
+    assert summary["overhead_cpu_s"] > 0
+    assert summary["cpu_mean_pct"] == pytest.approx(100 * summary["cpu_s"] / summary["wall_s"])
+
+
+def test_other_threads_count():
+    def work():
+        end = time.thread_time() + 0.3
+        while time.thread_time() < end:
+            hashlib.sha256(bytes(1 << 20))
+
+    with Profiler() as profiler:
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert profiler.result.summary["cpu_s"] == pytest.approx(0.6, abs=0.06)
+
+
+def test_a_call_that_holds_the_gil_is_counted_and_drawn_as_a_gap():
+    start = time.thread_time()
+    sum(range(2_000_000))
+    terms = int(2_000_000 / (time.thread_time() - start))
+    with Profiler(interval=0.02) as profiler:
+        time.sleep(0.2)
+        start = time.thread_time()
+        sum(range(terms))
+        spent_s = time.thread_time() - start
+        time.sleep(0.2)
+    result = profiler.result
+    assert result.summary["cpu_s"] == pytest.approx(spent_s, abs=0.03)
+    assert result.samples.t_s.diff().max() > 0.9 * spent_s
+    assert any("held the GIL" in note for note in result.notes)
+    (lines,) = result.plot().select_one({"name": "cpu"}).select({"name": "lines"})
+    t_s, values = np.array(lines.data["t_s"][0]), np.array(lines.data["value"][0])
+    assert np.isnan(values[(t_s > 0.25) & (t_s < 0.15 + spent_s)]).any()
+
+
+@pytest.mark.parametrize("each_s", [0.06, 0.6])
+def test_children_count_whether_or_not_a_sample_saw_them(each_s):
+    count = round(0.6 / each_s)
+    with Profiler() as profiler:
+        for _ in range(count):
+            subprocess.run([sys.executable, "-S", "-c", CHILD.format(each_s)], check=True)
+    assert profiler.result.summary["cpu_s"] == pytest.approx(0.65, abs=0.1)
+
+
+def test_a_childs_time_before_the_window_is_left_out():
+    code = CHILD.format(0.5) + "\nprint(flush=True)\ninput()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-S", "-c", code], **pipes) as child:
+        child.stdout.readline()
+        with Profiler() as profiler:
+            time.sleep(0.3)
+            child.communicate(b"\n")
+    assert profiler.result.summary["cpu_s"] < 0.1
+
+
+def test_a_busy_thread_shows_in_the_per_core_load():
+    with Profiler() as profiler:
+        burn(0.6)
+    samples = profiler.result.samples
+    cores = samples.filter(regex=r"^core\d+_pct$")
+    assert cores.shape[1] == profiler.result.environment["cpu_cores"]
+    assert cores.sum(axis=1).max() > 50
+    assert cores.max().max() <= 100

@@ -1,0 +1,87 @@
+import multiprocessing
+import sys
+import time
+
+import pytest
+from support.loads import MIB, touched
+
+from llmprof_magic import Profiler, span
+from llmprof_magic.capture import procfs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Exact peaks need Linux.")
+
+
+def spike(mib):
+    touched(mib * MIB).close()
+
+
+def increase_mib(profiler):
+    return profiler.result.summary["ram_increase_bytes"] / MIB
+
+
+def test_a_spike_between_samples_is_in_its_own_run_and_not_the_next():
+    with Profiler(interval=60) as first:
+        spike(300)
+    with Profiler(interval=60) as second:
+        pass
+    samples = first.result.samples
+    assert samples.ram_bytes.max() - samples.ram_bytes.min() < 10 * MIB
+    assert increase_mib(first) == pytest.approx(300, abs=10)
+    assert increase_mib(second) < 10
+
+
+def test_a_nested_profile_does_not_erase_the_outer_peak():
+    with Profiler(interval=60) as outer:
+        spike(200)
+        with Profiler(interval=60) as inner:
+            spike(50)
+    assert increase_mib(outer) == pytest.approx(200, abs=10)
+    assert increase_mib(inner) == pytest.approx(50, abs=10)
+
+
+def test_a_span_has_its_own_peak():
+    with Profiler(interval=60) as profiler:
+        with span("large"):
+            spike(100)
+        with span("nothing"):
+            pass
+    large, nothing = profiler.result.spans.ram_increase_bytes / MIB
+    assert large == pytest.approx(100, abs=10)
+    assert nothing < 10
+
+
+def high_water_mark():
+    return procfs.number_after(procfs.read_text("proc/self/status").encode(), b"VmHWM:")
+
+
+def test_without_a_reset_the_mark_stays_and_an_older_peak_is_not_claimed():
+    spike(300)
+    before = high_water_mark()
+    with Profiler(interval=60, reset_peaks=False) as profiler:
+        spike(100)
+    assert high_water_mark() >= before
+    assert increase_mib(profiler) < 110
+    assert any("lower bound" in note for note in profiler.result.notes)
+
+
+def test_without_proc_the_peak_is_the_highest_sample_and_says_so(monkeypatch, tmp_path):
+    monkeypatch.setattr(procfs, "ROOT", tmp_path)
+    with Profiler(interval=0.02) as profiler, touched(100 * MIB):
+        time.sleep(0.4)
+    assert increase_mib(profiler) == pytest.approx(100, abs=10)
+    assert profiler.result.samples.system_cpu_pct.notna().any()
+    assert any("highest sample" in note for note in profiler.result.notes)
+
+
+def test_pages_shared_with_forks_are_counted_once():
+    fork = multiprocessing.get_context("fork")
+    with touched(200 * MIB), Profiler() as profiler:
+        children = [fork.Process(target=time.sleep, args=(1.5,)) for _ in range(4)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+    summary = profiler.result.summary
+    assert [child.exitcode for child in children] == [0] * 4
+    # By RSS, the four would weigh four times as much as this process.
+    assert 150 * MIB < summary["children_ram_peak_bytes"] < 1.2 * summary["ram_peak_bytes"]

@@ -1,0 +1,1 @@
+"""What the tests share: real kernels, a real browser, and simulated hardware."""

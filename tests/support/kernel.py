@@ -1,0 +1,102 @@
+"""A real IPython kernel, and what a front end would show for each cell."""
+
+import ast
+import re
+import time
+from dataclasses import dataclass, field
+
+from jupyter_client.manager import start_new_kernel
+
+from support.tools import clean_environment
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+
+
+@dataclass
+class Cell:
+    status: str = ""
+    payload: list = field(default_factory=list)
+    messages: list = field(default_factory=list)
+
+    def of(self, kind):
+        return [m["content"] for m in self.messages if m["msg_type"] == kind]
+
+    def stream(self, name="stdout"):
+        return "".join(content["text"] for content in self.of("stream") if content["name"] == name)
+
+    @property
+    def values(self):
+        return [content["data"]["text/plain"] for content in self.of("execute_result")]
+
+    @property
+    def tracebacks(self):
+        return [_COLOURS.sub("", "\n".join(content["traceback"])) for content in self.of("error")]
+
+    @property
+    def displays(self):
+        """The MIME bundles that stay on the page, after updates and clearing."""
+        shown = {}
+        for number, message in enumerate(self.messages):
+            content, kind = message["content"], message["msg_type"]
+            key = content.get("transient", {}).get("display_id", number)
+            if kind == "clear_output":
+                shown.clear()
+            elif kind == "display_data" or (kind == "update_display_data" and key in shown):
+                shown[key] = content["data"]
+        return list(shown.values())
+
+    @property
+    def cards(self):
+        return [data for data in self.displays if "llmprof-card" in data.get("text/html", "")]
+
+    @property
+    def frames(self):
+        sent = [content["data"].get("content", {}) for content in self.of("comm_msg")]
+        return [message["frame"] for message in sent if "frame" in message]
+
+
+def _next_answer(receive, request):
+    while (message := receive(timeout=120))["parent_header"].get("msg_id") != request:
+        pass
+    return message
+
+
+class Kernel:
+    def __init__(self, folder, environment=None):
+        self.folder = folder
+        self._manager, self._client = start_new_kernel(
+            cwd=folder, env=clean_environment(folder) | (environment or {})
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._client.stop_channels()
+        self._manager.shutdown_kernel(now=True)
+
+    def run(self, code, *, interrupt_on=None):
+        """With `interrupt_on`, interrupt the cell shortly after it prints that text."""
+        request = self._client.execute(code, stop_on_error=False)
+        cell = Cell()
+        while True:
+            message = _next_answer(self._client.get_iopub_msg, request)
+            if message["content"].get("execution_state") == "idle":
+                break
+            cell.messages.append(message)
+            if interrupt_on and interrupt_on in cell.stream():
+                interrupt_on = None
+                time.sleep(0.3)
+                self._manager.interrupt_kernel()
+        reply = _next_answer(self._client.get_shell_msg, request)["content"]
+        cell.status, cell.payload = reply["status"], reply.get("payload", [])
+        return cell
+
+    def ok(self, code):
+        cell = self.run(code)
+        assert cell.status == "ok", cell.tracebacks or cell.stream("stderr")
+        return cell
+
+    def value(self, expression):
+        return ast.literal_eval(self.ok(f"print(repr(({expression})))").stream())

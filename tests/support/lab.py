@@ -1,0 +1,130 @@
+"""JupyterLab on loopback, and a notebook in it as a user would drive it."""
+
+import contextlib
+import json
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+import nbformat
+
+from support.tools import clean_environment
+
+CHART = "llmprof-chart-v1"
+# The number of points in each panel's first line, read from Bokeh's own data.
+POINTS = """(chart) => Object.fromEntries(
+    [...chart.panels ?? []].map(([key, {parts}]) => [key, parts.get("lines").data.t_s[0]?.length]))
+"""
+_PANEL = "jupyterapp.shell.currentWidget"
+_OFFLINE = [
+    "--LabApp.news_url=None",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+]
+
+
+class Lab:
+    def __init__(self, folder, environment=None):
+        self.folder = folder / "notebooks"
+        self.folder.mkdir()
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.address, self._token = f"127.0.0.1:{port}", secrets.token_hex(16)
+        command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", *_OFFLINE]
+        command += ["--ip=127.0.0.1", f"--port={port}", "--expose-app-in-browser"]
+        settings = clean_environment(folder) | {"JUPYTER_TOKEN": self._token} | (environment or {})
+        _decline_news(Path(settings["JUPYTER_CONFIG_DIR"]))
+        self._log = folder / "lab.log"
+        with self._log.open("w") as log:
+            self._server = subprocess.Popen(
+                command, cwd=self.folder, env=settings, stdout=log, stderr=log
+            )
+
+    def __enter__(self):
+        deadline = time.monotonic() + 90
+        while time.monotonic() < deadline and self._server.poll() is None:
+            with contextlib.suppress(OSError):
+                self._api("status")
+                return self
+            time.sleep(0.2)
+        self._server.kill()
+        raise RuntimeError(f"JupyterLab did not start:\n{self._log.read_text()}")
+
+    def __exit__(self, *_):
+        self._server.send_signal(signal.SIGTERM)
+        self._server.wait(30)
+
+    def _api(self, path, method="GET"):
+        url = f"http://{self.address}/api/{path}?token={self._token}"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(urllib.request.Request(url, method=method), timeout=30) as response:
+            return json.loads(response.read() or "null")
+
+    def stop_kernels(self):
+        for session in self._api("sessions"):
+            self._api(f"sessions/{session['id']}", "DELETE")
+
+    def new(self, page, *cells):
+        """Write a notebook, and open it on a fresh kernel."""
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        path = self.folder / f"{uuid.uuid4().hex}.ipynb"
+        nbformat.write(notebook, path)
+        opened = self.open(page, path)
+        page.wait_for_function(f"{_PANEL}.sessionContext.session?.kernel?.status === 'idle'")
+        return opened
+
+    def open(self, page, path, *, kernel=True):
+        workspace = uuid.uuid4().hex
+        page.goto(f"http://{self.address}/lab/workspaces/{workspace}?token={self._token}")
+        page.wait_for_function("window.jupyterapp")
+        page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        notebook = Notebook(page, path)
+        preference = {} if kernel else {"shouldStart": False, "shouldReuse": False}
+        notebook.command("docmanager:open", path=path.name, kernelPreference=preference)
+        page.wait_for_selector(".jp-Notebook .jp-Cell")
+        return notebook
+
+
+def _decline_news(config):
+    folder = config / "lab/user-settings/@jupyterlab/apputils-extension"
+    folder.mkdir(parents=True)
+    (folder / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+
+
+class Notebook:
+    def __init__(self, page, path):
+        self.page, self.path = page, path
+
+    def command(self, name, **arguments):
+        """Start one of JupyterLab's commands, and do not wait for it."""
+        self.page.evaluate("([n, a]) => void jupyterapp.commands.execute(n, a)", [name, arguments])
+
+    def run_all(self):
+        self.command("notebook:run-all-cells")
+
+    def wait_for(self, selector):
+        found = self.page.locator(selector).last
+        found.wait_for()
+        found.scroll_into_view_if_needed()
+        return found
+
+    def points(self, within=".llmprof-live"):
+        charts = self.page.locator(f"{within} {CHART}")
+        return (charts.evaluate_all(f"(charts) => charts.map({POINTS})") or [{}])[-1]
+
+    def save(self):
+        self.page.evaluate(f"{_PANEL}.context.save()")
+        return nbformat.read(self.path, 4)
+
+    def use_theme(self, name):
+        self.command("apputils:change-theme", theme=name)
+        self.page.wait_for_selector(f'body[data-jp-theme-name="{name}"]', state="attached")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")

@@ -1,0 +1,40 @@
+"""Finding the programs that some tests need."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+
+
+def lacking(reason):
+    """Skip on a user's machine, but fail in CI, where everything must run."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(*names):
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    return lacking(f"This test needs {' or '.join(names)} on the PATH.")
+
+
+def clean_environment(home):
+    """For a kernel or server that must not read or change the user's own settings."""
+    folders = ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
+    environment = os.environ | {name: str(home / name.lower()) for name in folders}
+    environment.pop("PYTEST_CURRENT_TEST", None)  # ipykernel captures less where it is set.
+    return environment | {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def with_simulated_gpus(library, cards=1):
+    return {
+        "LD_LIBRARY_PATH": str(library.parent),
+        "SIMULATED_GPUS": str(cards),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(cards))),
+    }
