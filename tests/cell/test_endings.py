@@ -20,7 +20,8 @@ def test_a_microsecond_cell_runs_once_and_has_both_edge_samples(kernel):
 
 def test_top_level_await_is_inside_the_window(kernel):
     kernel.ok(
-        "%%llmprof run\nt = time.perf_counter()\nawait asyncio.sleep(0.3)\nt = time.perf_counter() - t"
+        "%%llmprof run\nt = time.perf_counter()\n"
+        "await asyncio.sleep(0.3)\nt = time.perf_counter() - t"
     )
     own_s, wall_s = kernel.value("t, run.summary['wall_s']")
     assert 0.3 <= own_s <= wall_s < own_s + 0.15

@@ -110,7 +110,9 @@ def test_a_bare_line_form_shows_one_card(kernel):
 
 def test_the_line_form_sees_a_functions_locals(kernel):
     kernel.ok(
-        "def f(v, out):\n    p = %llmprof --quiet --label v{v} out.append(v)\n    return p.label, out"
+        "def f(v, out):\n"
+        "    p = %llmprof --quiet --label v{v} out.append(v)\n"
+        "    return p.label, out"
     )
     assert kernel.value("f(5, [])") == ("v5", [5])
 

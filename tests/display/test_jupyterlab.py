@@ -1,0 +1,136 @@
+"""The live chart and the card, in JupyterLab and Chromium."""
+
+import json
+import re
+import time
+
+import nbformat
+import pytest
+from support.lab import CHART, Lab
+from support.recordings import MARKUP
+from support.tools import with_simulated_gpus
+
+pytestmark = pytest.mark.browser
+
+LOAD = "%load_ext llmprof_magic\nimport os, time\nfrom llmprof_magic import span"
+# The cell ends only when the test lets it, so whatever is seen before was seen mid-run.
+HELD = """%%llmprof run {}
+with span("waiting"):
+    while not os.path.exists("release"):
+        time.sleep(0.05)
+os.remove("release")"""
+CARD = ".llmprof-card"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, nvml_library):
+    with Lab(tmp_path_factory.mktemp("lab"), with_simulated_gpus(nvml_library, 8)) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(server, page):
+    yield server
+    assert page.hosts == {server.address}
+    # JupyterLab and its widget manager throw errors of their own, as when there is no kernel.
+    theirs = re.compile(r"[^\n]*\n[^\n]*(/static/lab/|/jupyterlab-manager/)")
+    assert [error for error in page.errors if not theirs.match(error)] == []
+    page.goto("about:blank")
+    server.stop_kernels()
+
+
+def using(cards):
+    return f"{LOAD}\nos.environ['CUDA_VISIBLE_DEVICES'] = {','.join(map(str, range(cards)))!r}"
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return value
+
+
+def finish(lab, notebook):
+    (lab.folder / "release").touch()
+    card = notebook.wait_for(CARD)
+    card.locator("img").wait_for(state="hidden")
+    return card
+
+
+@pytest.mark.parametrize(
+    ("cards", "panels"), [(0, ["cpu", "ram"]), (1, ["vram", "power", "util", "cpu", "ram"])]
+)
+def test_the_chart_gains_points_before_a_fresh_kernels_first_cell_ends(lab, page, cards, panels):
+    notebook = lab.new(page, using(cards), HELD.format(""))
+    notebook.run_all()
+    first = until(lambda: notebook.points().get("ram") and notebook.points())
+    until(lambda: all(notebook.points().get(key, 0) > first.get(key, 0) for key in panels))
+    assert list(notebook.points()) == ["spans", *panels]
+    assert page.locator(CARD).count() == 0
+    assert ("No VRAM" in page.locator(".llmprof-live").inner_text()) == (cards == 0)
+
+    card = finish(lab, notebook)
+    assert page.locator(".llmprof-live").count() == 0
+    assert notebook.points(CARD)["ram"] > first["ram"]
+    assert "Peak RAM" in card.inner_text()
+    assert page.evaluate("window.Bokeh") is None
+
+
+def test_eight_gpus_fit_600_px_in_both_themes_and_the_notebook_stays_small(lab, page):
+    page.set_viewport_size({"width": 780, "height": 1300})
+    notebook = lab.new(page, using(8), HELD.format(""))
+    notebook.run_all()
+    until(lambda: notebook.points().get("power"))
+    card = finish(lab, notebook)
+    assert card.bounding_box()["width"] <= 605
+    for legend in card.locator(".bk-Legend:visible").all():
+        box, edge = legend.bounding_box(), card.bounding_box()
+        assert box["x"] + box["width"] <= edge["x"] + edge["width"] + 1
+    assert card.get_by_text("GPU 7", exact=True).count() == 3
+
+    def ink():
+        title = "(chart) => chart.panels.get('ram').parts.get('title').text_color"
+        return card.locator(CHART).evaluate(title)
+
+    assert ink().startswith("rgba(0, 0, 0")
+    notebook.use_theme("JupyterLab Dark")
+    until(lambda: "255, 255, 255" in ink())
+    notebook.use_theme("JupyterLab Light")
+
+    saved = notebook.save()
+    assert len(json.dumps(saved)) < 150_000
+    assert "widget-view" not in json.dumps(saved.cells)
+
+
+def test_a_reopened_notebook_shows_the_picture_with_no_kernel_trusted_or_not(lab, page):
+    notebook = lab.new(page, using(1), f"%%llmprof --label '{MARKUP}'\ntime.sleep(0.5)")
+    notebook.run_all()
+    notebook.wait_for(CARD)
+    saved = notebook.save()
+    saved.cells[0].source += "\n# Edited elsewhere, so the signature no longer holds."
+    nbformat.write(saved, lab.folder / "untrusted.ipynb")
+    page.goto("about:blank")
+    lab.stop_kernels()
+
+    for path, trusted in ((notebook.path, True), (lab.folder / "untrusted.ipynb", False)):
+        card = lab.open(page, path, kernel=False).wait_for(CARD)
+        assert card.locator(CHART).count() == trusted  # The sanitiser drops our element.
+        picture = card.locator("img")
+        assert picture.is_visible()
+        assert picture.evaluate("(image) => image.naturalWidth") > 700
+        assert MARKUP in card.inner_text()
+        assert page.evaluate("window.hacked") is None
+
+
+def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
+    notebook = lab.new(page, using(0), "%%llmprof a\npass", "%%llmprof --no-live\npass", "a")
+    notebook.run_all()
+    until(lambda: page.locator(CARD).count() == 3)
+    for card in page.locator(CARD).all():
+        card.scroll_into_view_if_needed()
+        card.locator("img").wait_for(state="hidden")
+    documents = f"async () => (await self[Symbol.for('llmprof-magic')]['{CHART}']).documents.length"
+    assert page.evaluate(documents) >= 3
+    notebook.command("notebook:clear-all-cell-outputs")
+    until(lambda: page.evaluate(documents) == 0)

@@ -1,0 +1,51 @@
+"""Made-up recordings, for what would take hours or eight GPUs to record."""
+
+import numpy as np
+
+from llmprof_magic import Profile
+from llmprof_magic.recording.model import Counters, Gpu, Recording, Span
+from llmprof_magic.recording.track import Track
+from support.loads import GIB
+
+MARKUP = '<img src=x onerror="window.hacked=1"></script>$x$'
+
+
+def noisy_recording(*, samples=200, gpus=1, spans=3, label="made up", name="Card"):
+    """Noise is the hardest thing for a card to compress."""
+    random = np.random.default_rng(0)
+    t_s = np.arange(samples) * 0.1
+    wall_s = float(t_s[-1])
+
+    def track(**tops):
+        columns = {key: random.uniform(0, top, samples).round() for key, top in tops.items()}
+        return Track(0.1, t_s, columns)
+
+    tracks = {"host": track(cpu_pct=200, ram_bytes=4 * GIB)}
+    for i in range(gpus):
+        tops = {"vram_bytes": 16 * GIB, "power_w": 250, "util_pct": 100}
+        tracks[f"gpu{i}"] = track(**{f"gpu{i}_{key}": top for key, top in tops.items()})
+    each_s = wall_s / max(spans, 1)
+    return Recording(
+        label=label,
+        started_at="2026-01-01T00:00:00+00:00",
+        status="ok",
+        wall_s=wall_s,
+        counters=Counters(cpu_s=wall_s, ram_start_bytes=GIB, ram_peak_bytes=4 * GIB),
+        tracks=tracks,
+        spans=[Span(f"{label} {i}", i * each_s, 0.8 * each_s) for i in range(spans)],
+        gpus=[Gpu(i, name, f"GPU-{i}", 16 * GIB, 250.0, "instant") for i in range(gpus)],
+        ram_limit_bytes=16 * GIB,
+        cpu_limit_cores=2.0,
+    )
+
+
+def noisy_profile(**options):
+    return Profile(noisy_recording(**options))
+
+
+def assert_same(first, second):
+    """Equal in every public member."""
+    for name, member in vars(Profile).items():
+        if isinstance(member, property):
+            a, b = getattr(first, name), getattr(second, name)
+            assert a.equals(b) if hasattr(a, "equals") else a == b, name
