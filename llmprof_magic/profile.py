@@ -15,6 +15,7 @@ from llmprof_magic.recording.files import users_path
 from llmprof_magic.recording.model import Recording, Status
 from llmprof_magic.views import export
 from llmprof_magic.views.text import text_of
+from llmprof_magic.views.token_colours import MOST_TOKENS, ColouredText, coloured_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,6 +86,33 @@ class Profile:
         """A row per `span`, with its time, peaks and energy."""
         return tables.spans(self._analysis)
 
+    @property
+    def phases(self) -> pd.DataFrame:
+        """A row each for load, prefill and decode, where they occurred: time, peaks and energy."""
+        return tables.phases(self._analysis)
+
+    @property
+    def requests(self) -> pd.DataFrame:
+        """A row per sequence that `generate` returned: its counts, TTFT, TPOT and latency."""
+        return tables.requests(self._analysis)
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """A row per prefill, decoding step and bare forward pass."""
+        return tables.steps(self._analysis)
+
+    def show_tokens(
+        self, tokenizer: Any = None, *, limit: int | None = MOST_TOKENS
+    ) -> ColouredText:
+        """The generated text, coloured by each token's latency.
+
+        Args:
+            tokenizer: One for all requests, or a mapping from model names to tokenizers. The
+                default is the model's own, if it is on this machine: nothing is downloaded.
+            limit: The most tokens to show; None for all.
+        """
+        return coloured_text(self._analysis, tokenizer, limit)
+
     def plot(self) -> Column:
         """The chart as a Bokeh layout, with one figure per panel."""
         from llmprof_magic.views.bokeh_chart import layout_of
@@ -93,9 +121,9 @@ class Profile:
         return layout_of(chart_of(self._recording, _PLOT_POINTS))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write .json (everything), .html, .png, .svg or .csv (the samples); returns the path.
+        """Write .json (everything), .html, .png, .svg, .csv (samples) or .trace.json (Perfetto).
 
-        If that fails, `FileError` is raised and an earlier file of that name stays whole.
+        Returns the path. If saving fails, `FileError` is raised and an earlier file stays whole.
         """
         return export.save(self._analysis, path)
 

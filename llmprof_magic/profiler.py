@@ -28,9 +28,10 @@ class Profiler:
     """Profile a `with` block, or what runs between `start()` and `stop()`.
 
     Args:
-        label: The run's name in charts and tables.
+        label: The run's name in charts and tables. The default is the model's.
         interval: Seconds between samples, from 0.005 to 60. GPUs are read at most every 0.05.
         gpus: Indexes as nvidia-smi shows them. The default is those that the process can see.
+        keep_text: False keeps the generated tokens out of the result. Prompts are never kept.
         reset_peaks: False leaves torch's and the system's peak counters alone; the peaks may
             then be lower bounds.
         live: Show the live chart and then the card in a notebook, or text at the end elsewhere.
@@ -42,6 +43,7 @@ class Profiler:
         label: str | None = None,
         interval: float = settings.DEFAULT_INTERVAL_S,
         gpus: int | Iterable[int] | None = None,
+        keep_text: bool = True,
         reset_peaks: bool = True,
         live: bool = False,
     ) -> None:
@@ -50,6 +52,7 @@ class Profiler:
             interval_s=settings.checked_interval(interval),
             gpus=settings.checked_gpus(gpus),
             reset_peaks=bool(reset_peaks),
+            keep_text=bool(keep_text),
         )
         self._live = live
         self._session: Session | None = None
@@ -92,9 +95,7 @@ class Profiler:
         with session.faults_noted("The live chart"):
             output.open(session.recording)
             if output.live:
-                session.watch(
-                    FIRST_REDRAW_S, lambda: output.redraw(session.elapsed_s, session.spans_so_far())
-                )
+                session.watch(FIRST_REDRAW_S, lambda: output.redraw(session.activity.so_far()))
 
     def _new_output(self) -> TextOutput | None:
         return output_here(live=True) if self._live else None

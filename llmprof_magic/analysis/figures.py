@@ -1,15 +1,19 @@
-"""The summary of a run, and the same figures for each of its spans."""
+"""The summary of a run, and the same figures for each of its spans and phases."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from llmprof_magic.analysis.gpu import CardReadings, Figures, Totals
+from llmprof_magic.analysis.gpu import CardReadings, Totals
 from llmprof_magic.analysis.series import Series
-from llmprof_magic.recording.metrics import METRICS
-from llmprof_magic.recording.model import Counters, Recording
+from llmprof_magic.analysis.stretches import Stretch, covered_s, phases_of
+from llmprof_magic.analysis.tokens import Tokens
+from llmprof_magic.recording.counters import Counters
+from llmprof_magic.recording.metrics import METRICS, Figures
+from llmprof_magic.recording.model import Recording
 
 SPAN_KEYS = (
     "cpu_s",
@@ -29,6 +33,20 @@ SPAN_KEYS = (
     "cpu_energy_j",
     "cpu_energy_estimate_j",
 )
+REQUEST_KEYS = (
+    "run",
+    "call",
+    "model",
+    "status",
+    "start_s",
+    "prompt_tokens",
+    "output_tokens",
+    "counted_as",
+    "ttft_s",
+    "tpot_s",
+    "latency_s",
+    "method",
+)
 
 
 class Analysis:
@@ -38,6 +56,8 @@ class Analysis:
         self.recording = recording
         self.cards = [CardReadings(recording, gpu) for gpu in recording.gpus]
         self.gpu = Totals(self.cards)
+        self.tokens = Tokens(recording.calls, recording.passes)
+        self._phases = phases_of(recording.whole())
         self._children_cpu = Series.of(recording, "children_cpu_s")
         self._children_ram = Series.of(recording, "children_ram_bytes")
 
@@ -50,7 +70,44 @@ class Analysis:
             "run_wall_s": recording.wall_s,
             "overhead_cpu_s": recording.counters.overhead_cpu_s,
             **self.window(0.0, recording.wall_s, recording.counters, edges=True),
+            **self.tokens.figures,
+            "load_s": covered_s(self._phases.get("load", ())) or None,
+            "gpu_energy_per_token_j": self._per_token("gpu_energy_j"),
         }
+
+    def _per_token(self, key: str) -> float | None:
+        tokens = self.tokens.figures.get("output_tokens")
+        joules = self.over(self.tokens.busy)[key] if tokens and self.cards else None
+        return joules / tokens if joules and tokens else None
+
+    @cached_property
+    def request_rows(self) -> list[dict[str, Any]]:
+        tokens, models = self.tokens, self.recording.models
+        numbers = dict(zip(map(id, tokens.calls), tokens.numbers.tolist(), strict=False))
+        return [
+            {
+                "run": 0,
+                "call": numbers[id(call)],
+                "model": models[call.model].name,
+                "status": call.status,
+                "start_s": call.start_s,
+                "prompt_tokens": request.prompt_tokens,
+                "output_tokens": request.output_tokens,
+                "counted_as": "tokens",
+                "ttft_s": ttft_s,
+                "tpot_s": tpot_s,
+                "latency_s": latency_s if call.status == "ok" else None,
+                "method": call.method,
+            }
+            for call, request, ttft_s, tpot_s, latency_s in tokens.requests
+        ]
+
+    @cached_property
+    def phase_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "duration_s": covered_s(stretches), **self.over(stretches)}
+            for name, stretches in self._phases.items()
+        ]
 
     @cached_property
     def span_rows(self) -> list[dict[str, Any]]:
@@ -60,6 +117,20 @@ class Analysis:
             head = {"name": span.name, "start_s": span.start_s, "duration_s": span.duration_s}
             rows.append(head | {key: figures.get(key) for key in SPAN_KEYS})
         return rows
+
+    def over(self, stretches: Sequence[Stretch]) -> Figures:
+        """Hardware figures for stretches that do not overlap, taken together."""
+        windows = [self.window(*stretch) for stretch in stretches]
+        lengths_s = [stretch.end_s - stretch.start_s for stretch in stretches]
+        figures: Figures = dict.fromkeys(SPAN_KEYS)
+        for key in SPAN_KEYS:
+            known = [value for window in windows if (value := window.get(key)) is not None]
+            if "peak" in key or "increase" in key:
+                figures[key] = max(known, default=None)
+            elif len(known) == len(windows) and sum(lengths_s):
+                mean = sum(v * s for v, s in zip(known, lengths_s, strict=True)) / sum(lengths_s)
+                figures[key] = mean if "mean" in key else sum(known)
+        return figures
 
     def window(
         self, start_s: float, end_s: float, counters: Counters, *, edges: bool = False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.gpu import SHORTEST_COUNTED_S, CardReadings
 from llmprof_magic.analysis.series import stalls
+from llmprof_magic.analysis.token_notes import token_caveats, token_unknowns
 from llmprof_magic.recording.metrics import QUANTITIES
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.recording.units import listed, show
@@ -29,7 +30,13 @@ def missing_lines(recording: Recording) -> list[str]:
 
 def caveats(analysis: Analysis) -> list[str]:
     """What a reader of the card must know about the figures on it."""
-    return [*analysis.recording.notes, *_stall_note(analysis.recording), *_gpu_notes(analysis)]
+    recording = analysis.recording
+    return [
+        *recording.notes,
+        *token_caveats(analysis),
+        *_stall_note(recording),
+        *_gpu_notes(analysis),
+    ]
 
 
 def _stall_note(recording: Recording) -> Iterator[str]:
@@ -87,7 +94,7 @@ def _unknowns(analysis: Analysis) -> Iterator[str]:
     if summary["children_ram_peak_bytes"] is None:
         yield "No child process's memory was seen."
     yield "CPU energy is not measured."
-    yield "Tokens and requests are not counted."
+    yield from token_unknowns(analysis)
 
 
 def _names(cards: list[CardReadings]) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llmprof_magic.analysis.figures import SPAN_KEYS, Analysis
+from llmprof_magic.analysis.figures import REQUEST_KEYS, SPAN_KEYS, Analysis
 from llmprof_magic.analysis.gpu import CardReadings
 from llmprof_magic.analysis.series import nearest
 from llmprof_magic.recording.model import Gpu, Recording
@@ -16,8 +16,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FIRST = ["cpu_pct", "ram_bytes", "system_cpu_pct", "system_ram_bytes"]
-# Counters and marks serve the summary, and would mislead as curves.
-_INTERNAL = ("_mark_bytes", "_energy_j", "children_cpu_s")
+_STEP_KEYS = ["call", "phase", "start_s", "duration_s", "tokens", "output_tokens"]
+
+
+def is_curve(column: str) -> bool:
+    """Counters and marks serve the summary, and would mislead as curves."""
+    return not column.endswith(("_mark_bytes", "_energy_j", "children_cpu_s"))
 
 
 def samples(recording: Recording) -> pd.DataFrame:
@@ -32,7 +36,7 @@ def samples(recording: Recording) -> pd.DataFrame:
         rows = np.arange(len(t_s)) if track is host else nearest(times, t_s)
         near = np.abs(times[rows] - t_s) <= min(track.interval_s, 1.0)
         for name in track.names:
-            if not name.endswith(_INTERNAL):
+            if is_curve(name):
                 columns[name] = np.where(near, track.series(name)[1][rows], np.nan)
     return _table(columns, list(columns))
 
@@ -44,6 +48,27 @@ def gpus(analysis: Analysis) -> pd.DataFrame:
 
 def spans(analysis: Analysis) -> pd.DataFrame:
     return _table(analysis.span_rows, ["name", "start_s", "duration_s", *SPAN_KEYS])
+
+
+def phases(analysis: Analysis) -> pd.DataFrame:
+    return _table(analysis.phase_rows, ["name", "duration_s", *SPAN_KEYS])
+
+
+def requests(analysis: Analysis) -> pd.DataFrame:
+    return _with_counts(_table(analysis.request_rows, list(REQUEST_KEYS)))
+
+
+def steps(analysis: Analysis) -> pd.DataFrame:
+    blocks = list(analysis.tokens.step_blocks())
+    columns = {k: np.concatenate([b[k] for b in blocks]) if blocks else [] for k in _STEP_KEYS}
+    table = _table(columns, _STEP_KEYS).sort_values("start_s", kind="stable", ignore_index=True)
+    return _with_counts(table)
+
+
+def _with_counts(table: pd.DataFrame) -> pd.DataFrame:
+    """Counts of tokens are integers, unless one is unknown and so NaN."""
+    counts = [name for name in table.columns if name.endswith("tokens")]
+    return table.astype({name: float if table[name].isna().any() else int for name in counts})
 
 
 def _table(rows: Any, columns: list[str]) -> pd.DataFrame:

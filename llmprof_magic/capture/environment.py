@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import psutil
@@ -18,6 +19,9 @@ from llmprof_magic.version import __version__
 def describe_environment(recording: Recording, limits: Limits) -> dict[str, Any]:
     """Libraries appear with their versions only if the user's code has imported them."""
     torch = sys.modules.get("torch")
+    # A model that was loaded and then moved or converted counts as it was when it ran.
+    ran = {call.model for call in recording.calls} | {passes.model for passes in recording.passes}
+    models = [model for i, model in enumerate(recording.models) if i in ran or not ran]
     return {
         "host": platform.node(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -33,10 +37,14 @@ def describe_environment(recording: Recording, limits: Limits) -> dict[str, Any]
         "torch": _version("torch"),
         "transformers": _version("transformers"),
         "torch_threads": torch.get_num_threads() if torch and _version("torch") else None,
-        "model": None,
-        "dtype": None,
-        "device": None,
+        "model": _joined(model.name for model in models),
+        "dtype": _joined(model.dtype for model in models),
+        "device": _joined(model.device for model in models),
     } | recording.environment
+
+
+def _joined(values: Iterable[str | None]) -> str | None:
+    return ", ".join(dict.fromkeys(filter(None, values))) or None
 
 
 def _version(module: str) -> str | None:

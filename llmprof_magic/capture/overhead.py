@@ -21,12 +21,13 @@ def charge(cpu_s: float) -> None:
 
 @contextmanager
 def charged() -> Iterator[None]:
-    """Charge what this thread does in the block."""
-    start = time.thread_time()
+    """Charge what this thread does in the block, once even where such blocks nest."""
+    thread = threading.get_ident()
+    before_s, start = _spent_s.get(thread, 0.0), time.thread_time()
     try:
         yield
     finally:
-        charge(time.thread_time() - start)
+        _spent_s[thread] = before_s + time.thread_time() - start
 
 
 def total_s() -> float:

@@ -14,6 +14,7 @@ import psutil
 
 from llmprof_magic.capture import procfs, torch_cuda
 
+Levels = dict[str, tuple[int, int]]
 RAM = "ram"
 _CLEAR_REFS = "proc/self/clear_refs"
 
@@ -23,8 +24,7 @@ _open: weakref.WeakValueDictionary[int, Peaks] = weakref.WeakValueDictionary()
 class Peaks:
     """The highest level of each gauge from now on."""
 
-    def __init__(self, gauges: Gauges) -> None:
-        levels = gauges.read_all()
+    def __init__(self, levels: Levels) -> None:
         self.start = {name: level for name, (level, _) in levels.items()}
         self.highest = dict(self.start)
         self._marks = {name: mark for name, (_, mark) in levels.items()}
@@ -85,7 +85,7 @@ class Gauges:
                 peaks.observe(f"cuda{index}", allocator.allocated_bytes, allocator.peak_bytes)
         return allocators
 
-    def read_all(self) -> dict[str, tuple[int, int]]:
+    def read_all(self) -> Levels:
         """Whatever can be read. The sensors read the same gauges, and report their faults."""
         levels = {}
         with contextlib.suppress(Exception):

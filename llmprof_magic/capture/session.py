@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 
 from llmprof_magic.capture import overhead, torch_cuda
+from llmprof_magic.capture.activity import Activity
 from llmprof_magic.capture.environment import describe_environment
+from llmprof_magic.capture.hooks import HOOKS
 from llmprof_magic.capture.limits import find_limits
 from llmprof_magic.capture.peaks import RAM, Gauges
 from llmprof_magic.capture.sampler import DetachedSampler, Sampler
@@ -20,16 +20,7 @@ from llmprof_magic.capture.settings import Settings
 from llmprof_magic.capture.ticker import start_thread, tick_until
 from llmprof_magic.capture.window import Window
 from llmprof_magic.errors import describe
-from llmprof_magic.recording.model import Recording, Span, Status
-
-_running: list[Session] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running.clear)
-
-
-def running() -> list[Session]:
-    """The sessions whose window is open, outermost first."""
-    return list(_running)
+from llmprof_magic.recording.model import Recording, Status
 
 
 class Session:
@@ -47,10 +38,13 @@ class Session:
             cpu_limit_cores=self._limits.cpu_cores,
         )
         self._gauges = Gauges()
+        self._begun = threading.Event()
         self._ending = threading.Event()
         self._samplers: list[Sampler] = []
         self._watchers: list[threading.Thread] = []
-        self._open_spans: dict[Window, str] = {}
+        self.activity = Activity(
+            self.recording, self._gauges, named=bool(settings.label), keep_text=settings.keep_text
+        )
 
     def open(self) -> None:
         """Open the sensors. Raises `OptionError` if one of them refuses the settings."""
@@ -66,11 +60,13 @@ class Session:
             sampler.open()
         for sampler in self._samplers:
             sampler.wait_until_open()
+        HOOKS.acquire(self)
 
     def watch(self, first_s: float, action: Callable[[], float]) -> None:
         """Run `action` on a thread until the window closes; it returns its next delay."""
 
         def run() -> None:
+            self._begun.wait()
             with self.faults_noted("The live chart"):
                 tick_until(self._ending, first_s, action)
 
@@ -82,39 +78,14 @@ class Session:
         for sampler in self._samplers:
             sampler.prime()
         self._window = Window(self._gauges)
-        self.origin = self._window.start
-        _running.append(self)
+        self.activity.begin(self._window.start)
         for sampler in self._samplers:
-            sampler.begin(self.origin)
-
-    @property
-    def elapsed_s(self) -> float:
-        return time.perf_counter() - self.origin if self in _running else 0.0
+            sampler.begin(self._window.start)
+        self._begun.set()
 
     @property
     def can_reset_ram_mark(self) -> bool:
         return self._gauges.can_reset_ram_mark
-
-    def open_span(self, name: str) -> Window:
-        window = Window(self._gauges)
-        self._open_spans[window] = name
-        return window
-
-    def close_span(self, window: Window) -> None:
-        name = self._open_spans.pop(window, None)
-        if name is not None:
-            duration_s, counters = window.close()
-            self.recording.spans.append(
-                Span(name, window.start - self.origin, duration_s, counters)
-            )
-
-    def spans_so_far(self) -> list[Span]:
-        """The finished spans, and the open ones up to now."""
-        now = time.perf_counter()
-        return self.recording.spans + [
-            Span(name, window.start - self.origin, now - window.start)
-            for window, name in list(self._open_spans.items())
-        ]
 
     def end(self, status: Status, error: str | None = None) -> None:
         """Close the window. The recording is usable even if this is interrupted."""
@@ -138,11 +109,11 @@ class Session:
 
     def _close_window(self) -> None:
         recording = self.recording
-        for window in reversed(list(self._open_spans)):
-            self.close_span(window)
+        self.activity.cut_short()
         self._ending.set()
         recording.wall_s, recording.counters = self._window.close()
-        recording.spans.sort(key=lambda span: span.start_s)
+        with self.faults_noted("Timing forward passes"), overhead.charged():
+            self.activity.settle()
         hidden = self._window.peaks.hidden
         if not self._gauges.has_ram_mark:
             recording.note("Peak RAM is the highest sample: this system has no exact counter.")
@@ -153,16 +124,17 @@ class Session:
             recording.note("torch's peak is a lower bound: its counter was not reset.")
 
     def release(self) -> None:
-        """End every thread and close every file."""
+        """Take the hooks out, end every thread and close every file."""
         self._ending.set()
-        if self in _running:
-            _running.remove(self)
+        self._begun.set()
+        self.activity.leave()
         with contextlib.ExitStack() as stack:  # Runs them all, even through an interrupt.
             stack.callback(self._gauges.close)
             for thread in self._watchers:
                 stack.callback(thread.join, 5.0)
             while self._samplers:
                 stack.callback(self._samplers.pop().finish)
+            stack.callback(HOOKS.release, self, self.recording)
 
     @contextlib.contextmanager
     def faults_noted(self, doing: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ class Settings:
     interval_s: float = DEFAULT_INTERVAL_S
     gpus: tuple[int, ...] | None = None
     reset_peaks: bool = True
+    keep_text: bool = True
 
 
 def checked_label(label: object) -> str | None:

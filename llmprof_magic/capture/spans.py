@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ContextDecorator
 
-from llmprof_magic.capture.session import Session, running
+from llmprof_magic.capture.activity import Activity, running
 from llmprof_magic.capture.window import Window
 from llmprof_magic.errors import OptionError
 
@@ -20,14 +20,14 @@ class span(ContextDecorator):
         if not isinstance(name, str):
             raise OptionError(f"A span's name must be text, not {name!r}.")
         self.name = name
-        self._entered: list[list[tuple[Session, Window]]] = []
+        self._entered: list[list[tuple[Activity, Window]]] = []
 
     def _recreate_cm(self) -> span:
         return span(self.name)  # A decorated function may run on several threads at once.
 
     def __enter__(self) -> None:
-        self._entered.append([(session, session.open_span(self.name)) for session in running()])
+        self._entered.append([(activity, activity.open_span(self.name)) for activity in running()])
 
     def __exit__(self, *_: object) -> None:
-        for session, window in self._entered.pop():
-            session.close_span(window)
+        for activity, window in self._entered.pop():
+            activity.close_span(window)

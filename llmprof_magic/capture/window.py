@@ -5,20 +5,24 @@ from __future__ import annotations
 import time
 
 from llmprof_magic.capture import overhead
-from llmprof_magic.capture.peaks import RAM, Gauges, Peaks
-from llmprof_magic.recording.model import Counters
+from llmprof_magic.capture.peaks import RAM, Gauges, Levels, Peaks
+from llmprof_magic.recording.counters import Counters
 
 
 class Window:
     """Opens when made. The clocks are read innermost, so they leave out the gauges' cost."""
 
-    def __init__(self, gauges: Gauges) -> None:
+    def __init__(self, gauges: Gauges, levels: Levels | None = None) -> None:
         self._gauges = gauges
         with overhead.charged():
-            self.peaks = Peaks(gauges)
+            self.peaks = Peaks(gauges.read_all() if levels is None else levels)
         self._overhead_s = overhead.total_s()
         self.start = time.perf_counter()
         self._cpu_s = time.process_time()
+
+    def split(self) -> tuple[Counters, Window]:
+        """Close this window and open the next, on one reading of the gauges."""
+        return self.close()[1], Window(self._gauges, self._last)
 
     def close(self) -> tuple[float, Counters]:
         """The window's length in seconds, and its counters."""
@@ -26,7 +30,7 @@ class Window:
         duration_s = time.perf_counter() - self.start
         overhead_s = min(overhead.total_s() - self._overhead_s, cpu_s)
         with overhead.charged():
-            self._gauges.read_all()
+            self._last = self._gauges.read_all()
         self.peaks.close()
         highest = dict(self.peaks.highest)
         ram_peak_bytes = highest.pop(RAM, None)

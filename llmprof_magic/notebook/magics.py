@@ -15,7 +15,7 @@ from llmprof_magic.notebook.statement import Code
 from llmprof_magic.profile import Profile
 
 MANUAL = f"""\
-Profile VRAM, power, GPU use, CPU and RAM while code runs, with a live chart.
+Profile tokens, VRAM, power, GPU use, CPU and RAM while code runs, with a live chart.
 
 Usage::
 
@@ -34,12 +34,14 @@ Options:
 
 The result:
 
-.summary                    figures, such as wall_s, ram_peak_bytes, gpu_energy_j
-.samples, .gpus, .spans     DataFrames
+.summary                    figures, such as ttft_s, tpot_s, ram_peak_bytes, gpu_energy_j
+.requests, .steps, .phases  DataFrames of what transformers did
+.samples, .gpus, .spans     DataFrames of what the hardware did
 .status                     "ok", "error" or "interrupted"
 .notes                      why a figure is None, or only approximate
 .environment                hardware and versions
 .plot()                     the chart as a Bokeh layout
+.show_tokens()              the generated text, coloured by latency
 .save(path)                 read a .json back with llmprof_magic.load(path)
 
 Name a stretch of the timeline with `with llmprof_magic.span("name"):`.

@@ -27,6 +27,7 @@ class Options:
     gpu: list[int] | None
     no_live: bool
     quiet: bool
+    no_text: bool
     no_reset_peaks: bool
     save: list[Path]
 
@@ -40,7 +41,9 @@ _PARSER = _Parser(add_help=False, allow_abbrev=False)
 _PARSER.add_argument("name", nargs="?")
 _ACTIONS = [
     _PARSER.add_argument(
-        "--label", metavar="TEXT", help="Name in charts and tables. Default: NAME, else 'run'."
+        "--label",
+        metavar="TEXT",
+        help="Name in charts and tables. Default: NAME, else the model's.",
     ),
     _PARSER.add_argument(
         "--interval",
@@ -59,6 +62,9 @@ _ACTIONS = [
     _PARSER.add_argument("--no-live", action="store_true", help="Show only the final card."),
     _PARSER.add_argument("--quiet", action="store_true", help="Show nothing."),
     _PARSER.add_argument(
+        "--no-text", action="store_true", help="Keep no generated tokens. Prompts are never kept."
+    ),
+    _PARSER.add_argument(
         "--no-reset-peaks",
         action="store_true",
         help="Leave torch's and the system's peak counters alone; peaks may be lower bounds.",
@@ -69,7 +75,7 @@ _ACTIONS = [
         type=checked_target,
         action="append",
         default=[],
-        help="Also save as .json, .html, .png, .svg or .csv; repeatable.",
+        help="Also save as .json, .html, .png, .svg, .csv or .trace.json; repeatable.",
     ),
 ]
 _BY_FLAG = {action.option_strings[0]: action for action in _ACTIONS}

@@ -24,6 +24,7 @@ class MagicRun(Profiler):
             label=options.name if options.label is None else options.label,
             interval=options.interval,
             gpus=options.gpu,
+            keep_text=not options.no_text,
             reset_peaks=not options.no_reset_peaks,
         )
         self._shell = shell

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+Figures = dict[str, float | None]
+
 
 @dataclass(frozen=True)
 class Metric:

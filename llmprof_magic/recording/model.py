@@ -6,24 +6,16 @@ These fields are the saved format. Changing one needs a new version in `storage`
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from llmprof_magic.recording.counters import Counters
+from llmprof_magic.recording.inference import Call, Model, Passes
 from llmprof_magic.recording.track import Floats, Track
 
 Status = Literal["ok", "error", "interrupted", "crashed"]
-
-
-@dataclass
-class Counters:
-    """What counters and high-water marks say about one window. None was not measured."""
-
-    cpu_s: float | None = None
-    overhead_cpu_s: float | None = None
-    ram_start_bytes: int | None = None
-    ram_peak_bytes: int | None = None
-    torch_peak_bytes: int | None = None
+SpanKind = Literal["user", "load"]
 
 
 @dataclass
@@ -34,6 +26,16 @@ class Span:
     start_s: float
     duration_s: float
     counters: Counters = field(default_factory=Counters)
+    kind: SpanKind = "user"
+
+
+class Progress(NamedTuple):
+    """What the user's code has done by some moment of a run, unfinished work included."""
+
+    elapsed_s: float
+    spans: list[Span]
+    calls: list[Call]
+    passes: list[Passes]
 
 
 @dataclass
@@ -72,6 +74,9 @@ class Recording:
     counters: Counters = field(default_factory=Counters)
     tracks: dict[str, Track] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    passes: list[Passes] = field(default_factory=list)
     gpus: list[Gpu] = field(default_factory=list)
     ram_limit_bytes: int | None = None
     cpu_limit_cores: float | None = None
@@ -83,6 +88,14 @@ class Recording:
         """Raise `ValueError` if the parts contradict each other, as in an edited file."""
         if self.wall_s < 0 or any(span.duration_s < 0 for span in self.spans):
             raise ValueError("a duration is negative")
+        works: list[Call | Passes] = [*self.calls, *self.passes]
+        for work in works:
+            work.check()
+            if not 0 <= work.model < len(self.models):
+                raise ValueError("a call names a model that is not listed")
+
+    def whole(self) -> Progress:
+        return Progress(self.wall_s, self.spans, self.calls, self.passes)
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from llmprof_magic.errors import FileError
+from llmprof_magic.recording.inference import Reals, Wholes
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.recording.track import Floats, Track
 from llmprof_magic.recording.units import GIB
@@ -37,13 +38,13 @@ def to_document(recording: Recording) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "kind": "profile",
         "written_by": __version__,
-        "recording": msgspec.to_builtins(recording, enc_hook=_encode_track),
+        "recording": msgspec.to_builtins(recording, enc_hook=_encode),
     }
 
 
 def from_document(document: Any) -> Recording:
     _check_header(document)
-    recording = msgspec.convert(document.get("recording"), Recording, dec_hook=_decode_track)
+    recording = msgspec.convert(document.get("recording"), Recording, dec_hook=_decode)
     recording.check()
     return recording
 
@@ -99,6 +100,8 @@ def _finite(text: str) -> float:
 
 
 def _check_header(document: Any) -> None:
+    if isinstance(document, dict) and "traceEvents" in document:
+        raise FileError("it is a trace, for Perfetto; only a result saved as plain .json loads")
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileError("it is JSON, but not an llmprof-magic result")
     version = document.get("format_version")
@@ -113,6 +116,16 @@ def _check_header(document: Any) -> None:
         raise FileError("it holds a kind of result that is newer than this release; upgrade")
 
 
+def _encode(value: Track | Reals | Wholes) -> Any:
+    return _encode_track(value) if isinstance(value, Track) else value.tolist()
+
+
+def _decode(kind: type, value: Any) -> Track | Reals | Wholes:
+    if kind is Reals:
+        return Reals(msgspec.convert(value, list[float]))
+    return Wholes(msgspec.convert(value, list[int])) if kind is Wholes else _decode_track(value)
+
+
 def _encode_track(track: Track) -> dict[str, Any]:
     return {
         "interval_s": track.interval_s,
@@ -125,7 +138,7 @@ def _plain(values: Floats) -> list[float | None]:
     return [None if v != v else int(v) if v.is_integer() else v for v in values.tolist()]
 
 
-def _decode_track(_: type, value: Any) -> Track:
+def _decode_track(value: Any) -> Track:
     stored = msgspec.convert(value, _StoredTrack)
     if stored.interval_s <= 0 or np.any(np.diff(stored.t_s) < 0):
         raise ValueError("a track's times are out of order")

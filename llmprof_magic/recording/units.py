@@ -46,6 +46,12 @@ def show(key: str, value: float | None) -> str:
     return f"{scaled:,.{decimals}f}{symbol}"
 
 
+def counted(count: float, noun: str) -> str:
+    return (
+        f"{count:,g} {noun}{'' if count == 1 else 's'}" if count < 1e6 else f"{count:,.0f} {noun}s"
+    )
+
+
 def listed(words: Sequence[str], last: str = "and") -> str:
     """Join words as in a sentence: "a, b and c"."""
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)

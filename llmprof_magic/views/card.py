@@ -47,6 +47,7 @@ def html_of(analysis: Analysis, chart: Chart, picture: bytes) -> str:
     notes = caveats(analysis)
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more are in the result's notes."]
+    phases = headline.phase_table(analysis)
     titles = ", ".join(panel.title.partition(" (")[0] for panel in chart.panels)
     return (
         f'<div class="llmprof-card" style="{markup.FRAME_STYLE}">'
@@ -55,6 +56,7 @@ def html_of(analysis: Analysis, chart: Chart, picture: bytes) -> str:
         + f'<{ELEMENT_TAG} data-frame="{frame}">'
         + f'<img alt="{titles} over time" width="{WIDTH}" style="max-width:100%" '
         + f'src="data:image/png;base64,{base64.b64encode(picture).decode()}"></{ELEMENT_TAG}>'
+        + (markup.table(phases[0], phases[1:]) if phases else "")
         + markup.lines(notes)
         + "</div>"
     )

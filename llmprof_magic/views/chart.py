@@ -20,6 +20,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY = (
 )
 GREY = "#808080"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, "#a39a1f", GREY)
+PHASE_COLOURS = {"load": PURPLE, "prefill": ORANGE, "decode": SKY, "forward": GREEN}
 
 # Colour is never the only cue: lines in one panel also differ in dashes, given in pixels.
 Dashes = tuple[int, ...]
@@ -65,12 +66,13 @@ class Panel:
 
 @dataclass
 class Band:
-    """A span, or a run of like-named spans too close together to tell apart."""
+    """A span or a phase, or a run of like-named ones too close together to tell apart."""
 
     name: str
     start_s: float
     end_s: float
     colour: str
+    is_phase: bool = False
     row: int = 0
     text: str = ""
     """As much of the name as fits."""
@@ -86,6 +88,12 @@ class Chart:
         """Lower when there are many panels, so that all fit on a screen; taller for many lines."""
         crowded = sum(not line.is_limit for line in panel.lines) > 4
         return 120 if crowded else 72 if len(self.panels) > 3 else 100
+
+    @property
+    def phases(self) -> dict[str, str]:
+        """The colour of each phase that is shaded. A key names them, as a prefill is often thin."""
+        present = {band.name for band in self.bands if band.is_phase}
+        return {name: colour for name, colour in PHASE_COLOURS.items() if name in present}
 
     @property
     def band_rows(self) -> int:

@@ -12,6 +12,7 @@ from llmprof_magic.errors import FileError
 from llmprof_magic.recording import storage
 from llmprof_magic.recording.files import check_writable, users_path, write_atomically
 from llmprof_magic.recording.units import listed
+from llmprof_magic.views.trace import trace_of
 
 # Each writer imports its library when called: together they take seconds to import.
 
@@ -41,6 +42,7 @@ def _csv(analysis: Analysis) -> bytes:
 
 
 _WRITERS: dict[str, Callable[[Analysis], bytes]] = {
+    ".trace.json": trace_of,
     ".json": _json,
     ".html": _html,
     ".png": lambda analysis: _picture(analysis, "png"),
@@ -49,11 +51,15 @@ _WRITERS: dict[str, Callable[[Analysis], bytes]] = {
 }
 
 
+def _ending(target: Path) -> str | None:
+    return next((ending for ending in _WRITERS if target.name.lower().endswith(ending)), None)
+
+
 def checked_target(path: str | os.PathLike[str]) -> Path:
     """The absolute path, which holds if the cell changes folder. Raises `FileError`."""
     target = users_path(path)
-    if target.suffix.lower() not in _WRITERS:
-        endings = listed(list(_WRITERS), "or")
+    if not _ending(target):
+        endings = listed([*list(_WRITERS)[1:], ".trace.json"], "or")
         raise FileError(f"Cannot save {os.fspath(path)!r}: the name must end in {endings}.")
     check_writable(target)
     return target
@@ -61,5 +67,5 @@ def checked_target(path: str | os.PathLike[str]) -> Path:
 
 def save(analysis: Analysis, path: str | os.PathLike[str]) -> Path:
     target = checked_target(path)
-    write_atomically(target, _WRITERS[target.suffix.lower()](analysis))
+    write_atomically(target, _WRITERS[_ending(target) or ""](analysis))
     return target

@@ -34,11 +34,12 @@ def frame_of(chart: Chart) -> dict[str, Any]:
 
 
 def _span_lane(chart: Chart) -> Patch:
-    rows = chart.band_rows
+    rows, phases = chart.band_rows, chart.phases
     return {
         "figure": {"frame_height": _ROW_PX * rows, "outline_line_alpha": 0},
         "title": {"visible": False},
-        "legend": {"visible": False},
+        "legend": {"visible": bool(phases)},
+        "key": _data(t_s=[None] * len(phases), label=[*phases], colour=[*phases.values()]),
         "y_axis": {"visible": False},
         "y_grid": {"visible": False},
         "x_grid": {"visible": False},
@@ -47,7 +48,7 @@ def _span_lane(chart: Chart) -> Patch:
             chart,
             bottom=[rows - band.row - 0.95 for band in chart.bands],
             top=[rows - band.row - 0.05 for band in chart.bands],
-            alpha=[0.35] * len(chart.bands),
+            alpha=[0.45] * len(chart.bands),
             text=[band.text for band in chart.bands],
         ),
     }

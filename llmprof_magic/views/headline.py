@@ -3,27 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.gpu import SHORTEST_COUNTED_S
+from llmprof_magic.analysis.tokens import timed
 from llmprof_magic.recording.metrics import METRICS
-from llmprof_magic.recording.model import Recording
-from llmprof_magic.recording.units import show
+from llmprof_magic.recording.model import Progress, Recording
+from llmprof_magic.recording.units import counted, show
 
 _LONGEST_LABEL = 120
 
-# Each headline figure, and the smaller one under it as (key, wording).
+_MEMORY = ["vram_peak_bytes", "ram_peak_bytes"]
+# The headline figures in order, each with the wording of the smaller one under it.
 _FIGURES = {
-    "wall_s": None,
-    "vram_peak_bytes": ("vram_peak_pct", "{} of capacity"),
-    "torch_peak_bytes": None,
-    "gpu_power_peak_w": ("gpu_power_peak_pct", "{} of limit"),
-    "gpu_energy_j": ("gpu_power_mean_w", "mean {}"),
-    "gpu_util_mean_pct": None,
-    "cpu_s": ("cpu_mean_pct", "{} of one core"),
-    "ram_peak_bytes": ("ram_increase_bytes", "+{} in this run"),
-    "children_ram_peak_bytes": None,
+    "ttft_s": "{prompt_tokens} prompt tokens",
+    "output_tokens_per_s": "{output_tokens} tokens out",
+    "tpot_s": "p95 gap {itl_p95_s}",
+    "forward_latency_s": "median of {forward_calls}",
+    "gpu_energy_per_token_j": "",
+    "wall_s": "",
+    "vram_peak_bytes": "{vram_peak_pct} of capacity",
+    "torch_peak_bytes": "",
+    "gpu_power_peak_w": "{gpu_power_peak_pct} of limit",
+    "gpu_energy_j": "mean {gpu_power_mean_w}",
+    "gpu_util_mean_pct": "",
+    "cpu_s": "{cpu_mean_pct} of one core",
+    "ram_peak_bytes": "+{ram_increase_bytes} in this run",
+    "children_ram_peak_bytes": "",
+}
+_ON_SEVERAL_CARDS = {
+    "vram_peak_bytes": "fullest card {vram_peak_pct}",
+    "gpu_power_peak_w": "top card {gpu_power_peak_pct} of limit",
+}
+_PHASE_COLUMNS = {
+    "duration_s": "Time",
+    "gpu_energy_j": "GPU energy",
+    "vram_peak_bytes": "Peak VRAM",
+    "torch_peak_bytes": "Peak in torch",
+    "ram_peak_bytes": "Peak RAM",
 }
 
 
@@ -35,19 +54,48 @@ class Tile(NamedTuple):
 
 def tiles(analysis: Analysis) -> list[Tile]:
     """The measured headline figures of a finished run."""
-    summary, found = analysis.summary, []
-    for key, detail in _FIGURES.items():
-        if summary[key] is not None:
-            under = ""
-            if detail and summary[detail[0]] is not None:
-                under = detail[1].format(show(detail[0], summary[detail[0]]))
-            found.append(Tile(METRICS[key].title, show(key, summary[key]), under))
-    return found
+    summary = analysis.summary
+    shown = {key: show(key, value) for key, value in summary.items() if value is not None}
+    details = _FIGURES | (_ON_SEVERAL_CARDS if len(analysis.gpu.cards) > 1 else {})
+    if (summary["requests"] or 0) > 1:
+        details["ttft_s"] = "median of {requests} requests"
+    keys = [key for key in details if key in shown]
+    if lead := [key for key in keys if key in list(_FIGURES)[:4]]:
+        on_gpu = any(model.device != "cpu" for model in analysis.recording.models)
+        memory = [key for key in _MEMORY[0 if on_gpu else 1 :] if key in shown]
+        keys = list(dict.fromkeys([*lead, *memory[:1], *keys]))
+    return [Tile(METRICS[key].title, shown[key], _filled(details[key], shown)) for key in keys]
 
 
-def live_tiles(recording: Recording, elapsed_s: float) -> Iterator[Tile]:
+def _filled(wording: str, shown: Mapping[str, str]) -> str:
+    try:
+        return wording.format_map(shown)
+    except KeyError:
+        return ""
+
+
+def phase_table(analysis: Analysis) -> list[list[str]]:
+    """A header and a row per phase, or nothing."""
+    rows = analysis.phase_rows
+    keys = [key for key in _PHASE_COLUMNS if any(row[key] is not None for row in rows)]
+
+    def cell(row: Mapping[str, Any], key: str) -> str:
+        rough = key.endswith("_j") and row[key] and row["duration_s"] < SHORTEST_COUNTED_S
+        return ("≈ " if rough else "") + show(key, row[key])
+
+    body = [[row["name"], *(cell(row, key) for key in keys)] for row in rows]
+    return [["Phase", *(_PHASE_COLUMNS[key] for key in keys)], *body] if body else []
+
+
+def live_tiles(recording: Recording, progress: Progress) -> Iterator[Tile]:
     """The latest readings of a run in progress."""
-    yield Tile("Elapsed", f"{elapsed_s:.1f} s")
+    yield Tile("Elapsed", f"{progress.elapsed_s:.1f} s")
+    if stepped := [call for call in progress.calls if call.step_ends_s]:
+        call = max(stepped, key=lambda call: call.start_s)
+        longest = timed(call, max(call.requests, key=lambda request: request.output_tokens))
+        for key, value in (("ttft_s", longest.ttft_s), ("tpot_s", longest.tpot_s)):
+            if value is not None:
+                yield Tile(METRICS[key].title, show(key, value))
     prefixes = [gpu.prefix for gpu in recording.gpus]
     for title, name, owners in (
         ("VRAM", "vram_bytes", prefixes),
@@ -79,15 +127,23 @@ def outcome(recording: Recording) -> str:
     return "" if recording.status == "ok" else recording.status
 
 
-def hardware(recording: Recording) -> str:
+def setting(recording: Recording) -> str:
+    """The model and the hardware."""
     names = [gpu.name for gpu in recording.gpus]
     parts = [
         f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" if names.count(name) > 1 else name
         for name in dict.fromkeys(names)
     ]
     if cores := recording.cpu_limit_cores:
-        parts.append(f"{cores:g} CPU core{'' if cores == 1 else 's'}")
-    return printable(", ".join(parts), 2 * _LONGEST_LABEL)
+        parts.append(counted(cores, "CPU core"))
+    ran = [recording.models[work.model] for work in (recording.calls or recording.passes)[:1]]
+    model = [
+        ", ".join(
+            filter(None, [m.short_name * (m.short_name != recording.label), m.dtype, m.device])
+        )
+        for m in ran or recording.models[-1:]
+    ]
+    return printable(" · ".join(filter(None, [*model, ", ".join(parts)])), 2 * _LONGEST_LABEL)
 
 
 def printable(text: str, longest: int) -> str:

@@ -5,6 +5,7 @@ Styles are inline, since untrusted notebooks drop style sheets. Colours come fro
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -18,8 +19,13 @@ FRAME_STYLE = "max-width:980px;font-family:system-ui,sans-serif;font-size:13px;l
 
 
 def text(value: str, longest: int = 400) -> str:
-    """Users' text as HTML. MathJax pairs no dollar signs across elements."""
-    return escape(headline.printable(value, longest)).replace("$", "<span>$</span>")
+    """Users' text as one line of HTML."""
+    return without_maths(escape(headline.printable(value, longest)))
+
+
+def without_maths(html: str) -> str:
+    """MathJax finds no delimiter, nor a pair of them, across elements."""
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html)
 
 
 def head(recording: Recording, state: str, tiles: Iterable[Tile]) -> str:
@@ -36,7 +42,7 @@ def head(recording: Recording, state: str, tiles: Iterable[Tile]) -> str:
     return (
         '<div style="margin:4px 0 8px">'
         f'<b style="font-size:15px;margin-right:10px">{text(headline.title(recording))}</b> '
-        f'{badge}<span style="{_FAINT}">{text(headline.hardware(recording))}</span></div>'
+        f'{badge}<span style="{_FAINT}">{text(headline.setting(recording))}</span></div>'
         f"<div>{strip}</div>"
     )
 

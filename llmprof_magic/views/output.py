@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.notes import missing_lines
-from llmprof_magic.recording.model import Recording, Span
+from llmprof_magic.recording.model import Progress, Recording
 from llmprof_magic.views import headline, markup
 from llmprof_magic.views.frames import frame_of
 from llmprof_magic.views.panels import ChartMaker
@@ -31,7 +31,7 @@ class TextOutput:
     def open(self, recording: Recording) -> None:
         """Show that the run has begun."""
 
-    def redraw(self, elapsed_s: float, spans: Sequence[Span]) -> float:
+    def redraw(self, progress: Progress) -> float:
         """Show the run so far. Returns the seconds until the next redraw."""
         raise NotImplementedError
 
@@ -60,7 +60,7 @@ class NotebookOutput(TextOutput):
         if not self.live:
             return
         self._maker = ChartMaker(recording, _LIVE_POINTS)
-        self._widget = self._new_widget(self._head(0.0))
+        self._widget = self._new_widget(self._head(recording.whole()))
         view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
         data = {
             "application/vnd.jupyter.widget-view+json": view,
@@ -73,15 +73,15 @@ class NotebookOutput(TextOutput):
         self._cleared |= message["msg_type"] == "clear_output"
         return message
 
-    def _head(self, elapsed_s: float) -> str:
+    def _head(self, progress: Progress) -> str:
         recording = self._recording
-        head = markup.head(recording, "running", headline.live_tiles(recording, elapsed_s))
+        head = markup.head(recording, "running", headline.live_tiles(recording, progress))
         missing = markup.lines(missing_lines(recording))
         return f'<div style="{markup.FRAME_STYLE}">{head}{missing}</div>'
 
-    def redraw(self, elapsed_s: float, spans: Sequence[Span]) -> float:
-        if self._widget and elapsed_s:
-            self._widget.draw(self._head(elapsed_s), frame_of(self._maker.make(elapsed_s, spans)))
+    def redraw(self, progress: Progress) -> float:
+        if self._widget:
+            self._widget.draw(self._head(progress), frame_of(self._maker.make(progress)))
         load_pct = headline.latest(self._recording, "system_cpu_pct") or 0.0
         idle_cores = (self._recording.cpu_limit_cores or 1) * (1 - load_pct / 100)
         return _REDRAW_S if idle_cores >= 1.5 else _BUSY_REDRAW_S if idle_cores < 0.5 else 0.5

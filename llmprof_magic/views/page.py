@@ -41,6 +41,7 @@ def page_of(analysis: Analysis) -> str:
     sections = {
         "Summary": markup.table(("figure", "key", "value"), figures, left=2),
         "GPUs": _records([card.row() for card in analysis.cards]),
+        "Requests": _records(analysis.request_rows),
         "Spans": _records(analysis.span_rows),
         "Environment": markup.table(("key", "value"), facts, left=2),
     }

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from llmprof_magic.analysis import pace
 from llmprof_magic.analysis.series import marked_peak
-from llmprof_magic.recording.model import Recording, Span
+from llmprof_magic.recording.model import Progress, Recording
 from llmprof_magic.recording.units import scale_for, show
 from llmprof_magic.views import chart
 from llmprof_magic.views.bands import lay_out
@@ -18,11 +19,12 @@ from llmprof_magic.views.curves import Curves
 # A limit far above the data would flatten it. Such a limit is named in the title only.
 _LIMIT_SHOWN_FROM = 0.2
 _HEADROOM = 1.1
+_MOST_SLICES = 400
 
 
 def chart_of(recording: Recording, points: int) -> Chart:
     """The chart of a finished run, with about `points` points in a line at most."""
-    return ChartMaker(recording, points).make(recording.wall_s, recording.spans, finished=True)
+    return ChartMaker(recording, points).make(recording.whole(), finished=True)
 
 
 class ChartMaker:
@@ -31,11 +33,27 @@ class ChartMaker:
         self._points = points
         self._curves = Curves(recording, points)
 
-    def make(self, end_s: float, spans: Sequence[Span], *, finished: bool = False) -> Chart:
-        self._end_s = max(end_s, 1e-6)
+    def make(self, progress: Progress, *, finished: bool = False) -> Chart:
+        self._end_s = max(progress.elapsed_s, 1e-6)
         self._finished = finished
-        panels = [panel for panel in self._panels() if panel]
-        return Chart(self._end_s, panels, lay_out(spans, self._end_s, self._points // 2))
+        panels = [panel for panel in (self._tokens(progress), *self._panels()) if panel]
+        return Chart(self._end_s, panels, lay_out(progress, self._points // 2))
+
+    def _tokens(self, progress: Progress) -> Panel | None:
+        calls, end_s, title = progress.calls, self._end_s, "Generated tokens"
+        if calls:
+            steps = [pace.generated(call) for call in calls]
+            running = [call for call in calls if call.status == "running"]
+            # The tokens of a step that is under way are not known yet.
+            end_s = min([end_s, *(c.start_s + (c.step_ends_s or [0])[-1] for c in running)])
+            if not self._finished and any(c.timing != "host" and c.requests[1:] for c in running):
+                title += ", finished rows included"
+        else:
+            steps = [pace.read_by(passes) for passes in progress.passes]
+            title = "Tokens read by forward passes"
+        curve = pace.pace(steps, end_s, min(self._points, _MOST_SLICES))
+        line = Line("tokens", *curve, chart.BLUE) if curve else None
+        return self._panel("tokens", title, "tokens_per_s", [line], [])
 
     def _panels(self) -> Iterator[Panel | None]:
         recording, gpus = self._recording, self._recording.gpus

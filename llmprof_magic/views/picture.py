@@ -13,6 +13,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
@@ -94,6 +95,12 @@ class _Sheet:
             self._panel(chart, panel)
         self._text(WIDTH / 2, 22, "seconds", ha="center")
         self._y += 38
+        for number, cells in enumerate(headline.phase_table(analysis) if notes else []):
+            weight = "normal" if number else "bold"
+            self._text(_LEFT, 0, cells[0], weight=weight)
+            for column, cell in enumerate(cells[1:], 1):
+                self._text(_LEFT + 20 + 105 * column, 0, cell, ha="right", weight=weight)
+            self._y += 18
         for note in missing_lines(analysis.recording) + caveats(analysis) if notes else []:
             for line in textwrap.wrap(headline.printable(note, 400), 130):
                 self._text(_LEFT, 2, line, size=10)
@@ -117,7 +124,7 @@ class _Sheet:
         recording = analysis.recording
         title = " · ".join(filter(None, [headline.title(recording), headline.outcome(recording)]))
         self._text(_LEFT, 0, headline.printable(title, 70), size=15, weight="bold")
-        self._text(_LEFT, 20, headline.printable(headline.hardware(recording), 110))
+        self._text(_LEFT, 20, headline.printable(headline.setting(recording), 110))
         self._y += 44
         tiles = headline.tiles(analysis)
         for first in range(0, len(tiles), _TILES_ACROSS):
@@ -135,12 +142,15 @@ class _Sheet:
         return axes
 
     def _span_lane(self, chart: Chart) -> None:
-        self._y += 2
+        self._y += 20 if chart.phases else 2
         axes = self._axes(chart, _ROW * chart.band_rows)
+        if chart.phases:
+            key = [Patch(fc=c, alpha=0.6, label=name) for name, c in chart.phases.items()]
+            self._legend(axes, handles=key, handlelength=1)
         axes.set(ylim=(chart.band_rows, 0))
         axes.set_axis_off()
         for row in range(chart.band_rows):
-            _shade(axes, chart, (row + 0.05, 0.9), 0.35, row)
+            _shade(axes, chart, (row + 0.05, 0.9), 0.45, row)
         for band in chart.bands:
             if band.text:
                 text = " " + headline.printable(band.text, 80)
@@ -169,17 +179,21 @@ class _Sheet:
         for peak in panel.peaks:
             axes.plot(peak.t_s, peak.values, "d", c=peak.colour, label=peak.label, clip_on=False)
         if legend_rows:
-            axes.legend(
-                loc="lower left",
-                bbox_to_anchor=(0, 1.04),
-                ncols=8,
-                frameon=False,
-                borderpad=0,
-                borderaxespad=0,
-                columnspacing=1.2,
-                handletextpad=0.4,
-                labelcolor=self._ink,
-            )
+            self._legend(axes)
+
+    def _legend(self, axes: Axes, **options: Any) -> None:
+        axes.legend(
+            loc="lower left",
+            bbox_to_anchor=(0, 1.04),
+            ncols=8,
+            frameon=False,
+            borderpad=0,
+            borderaxespad=0,
+            columnspacing=1.2,
+            handletextpad=0.4,
+            labelcolor=self._ink,
+            **options,
+        )
 
 
 def _shade(

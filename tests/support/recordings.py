@@ -3,7 +3,8 @@
 import numpy as np
 
 from llmprof_magic import Profile
-from llmprof_magic.recording.model import Counters, Gpu, Recording, Span
+from llmprof_magic.recording.counters import Counters
+from llmprof_magic.recording.model import Gpu, Recording, Span
 from llmprof_magic.recording.track import Track
 from support.loads import GIB
 

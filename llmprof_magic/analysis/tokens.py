@@ -1,0 +1,147 @@
+"""Requests, steps and the token figures; docs/metrics.md defines each."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llmprof_magic.analysis.stretches import Stretch, covered_s, union
+from llmprof_magic.recording.inference import UNCOUNTED, Call, Passes, Request
+from llmprof_magic.recording.metrics import Figures
+from llmprof_magic.recording.track import Floats
+
+FEWEST_FOR_TAILS = 20
+
+
+class Timed(NamedTuple):
+    """A request with its times. They are None until it has a token, and TPOT until it has two."""
+
+    call: Call
+    request: Request
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    latency_s: float | None = None
+
+
+def timed(call: Call, request: Request) -> Timed:
+    count, ends_s = request.output_tokens, call.step_ends_s
+    if not count:
+        return Timed(call, request)
+    # No beam is known to be the answer before the search has ended.
+    last = -1 if call.method == "beam" else bisect.bisect_left(call.step_lengths, count)
+    tpot_s = (ends_s[last] - ends_s[0]) / (count - 1) if count > 1 else None
+    return Timed(call, request, ends_s[0], tpot_s, ends_s[last])
+
+
+def gained(call: Call) -> Floats:
+    """The output tokens that each step added, over all sequences."""
+    counts = np.sort([request.output_tokens for request in call.requests])
+    lengths = np.array(call.step_lengths)
+    ended = counts.searchsorted(lengths)
+    totals = np.concatenate([[0], counts.cumsum()])[ended] + lengths * (len(counts) - ended)
+    return np.diff(totals, prepend=0).astype(float)
+
+
+def prefilled(call: Call) -> int | None:
+    """The prompt tokens that the first step had to read."""
+    prompts = total(request.prompt_tokens for request in call.requests)
+    return prompts and prompts - sum(request.cached_tokens for request in call.requests)
+
+
+def total(counts: Iterable[int | None]) -> int | None:
+    """None unless all are known: a partial sum would be a wrong number."""
+    known = list(counts)
+    return None if not known or None in known else sum(filter(None, known))
+
+
+def _percentile(values: Iterable[float | None], share: float, fewest: int = 1) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.percentile(known, share)) if len(known) >= fewest else None
+
+
+def _rate(count: int | None, seconds: float) -> float | None:
+    return count / seconds if count and seconds > 0 else None
+
+
+class Tokens:
+    def __init__(self, calls: Sequence[Call], passes: Sequence[Passes]) -> None:
+        self.calls = calls
+        self.passes = passes
+        self.requests = [timed(call, request) for call in calls for request in call.requests]
+        self.finished = [row for row in self.requests if row.call.status == "ok"]
+        self.busy = union(Stretch(c.start_s, c.start_s + c.duration_s) for c in calls)
+        """When at least one request was running."""
+
+    @cached_property
+    def figures(self) -> Figures:
+        forward_calls = sum(len(passes.tokens) for passes in self.passes)
+        if not self.calls and not forward_calls:
+            return {}
+        durations_s = (d for p in self.passes if p.timing != "launch" for d in p.duration_s)
+        return {
+            "requests": len(self.requests),
+            "forward_calls": forward_calls,
+            "forward_latency_s": _percentile(durations_s, 50),
+            **(self._request_figures() if self.calls else {}),
+        }
+
+    def _request_figures(self) -> Figures:
+        finished, busy_s = self.finished, covered_s(self.busy)
+        # An interrupted generation had a real first token and pace, but has no latency.
+        paced = finished or self.requests
+        stepped = [call for call in self.calls if call.step_ends_s]
+        read = [call for call in stepped if prefilled(call) is not None]
+        prefill_s = covered_s(Stretch(c.start_s, c.start_s + c.step_ends_s[0]) for c in read)
+        gaps_s = np.concatenate([[], *(np.diff(call.step_ends_s) for call in stepped)])
+        output_tokens = sum(row.request.output_tokens for row in self.requests)
+        prompts = [row.request.prompt_tokens for row in self.requests if row.ttft_s is not None]
+        return {
+            "prompt_tokens": total(prompts),
+            "output_tokens": output_tokens,
+            "ttft_s": _percentile((row.ttft_s for row in paced), 50),
+            "tpot_s": _percentile((row.tpot_s for row in paced), 50),
+            "latency_s": _percentile((row.latency_s for row in finished), 50),
+            "ttft_p95_s": _percentile((row.ttft_s for row in finished), 95, FEWEST_FOR_TAILS),
+            "latency_p95_s": _percentile((r.latency_s for r in finished), 95, FEWEST_FOR_TAILS),
+            "prefill_tokens_per_s": _rate(total(map(prefilled, read)), prefill_s),
+            "itl_p50_s": float(np.median(gaps_s)) if len(gaps_s) else None,
+            "itl_p95_s": float(np.percentile(gaps_s, 95)) if len(gaps_s) else None,
+            "output_tokens_per_s": _rate(output_tokens, busy_s),
+            "requests_per_s": _rate(len(finished), busy_s),
+        }
+
+    @cached_property
+    def numbers(self) -> Any:
+        """Calls and then passes, each with its number in the order in which all of them began."""
+        starts_s = [[call.start_s for call in self.calls], *(p.start_s for p in self.passes)]
+        return np.concatenate(starts_s).argsort(kind="stable").argsort()
+
+    def step_blocks(self) -> Iterator[dict[str, Any]]:
+        """The columns of the table of steps, a block for each call and each set of passes."""
+        for call, number in zip(self.calls, self.numbers, strict=False):
+            if count := len(call.step_ends_s):
+                edges_s, new = np.concatenate([[0], call.step_ends_s]), gained(call)
+                prompt = prefilled(call)
+                yield {
+                    "call": np.full(count, number),
+                    "phase": ["prefill"] + ["decode"] * (count - 1),
+                    "start_s": call.start_s + edges_s[:-1],
+                    "duration_s": np.diff(edges_s),
+                    "tokens": np.concatenate([[np.nan if prompt is None else prompt], new[1:]]),
+                    "output_tokens": new,
+                }
+        first = len(self.calls)
+        for passes in self.passes:
+            tokens = np.array(passes.tokens, dtype=float)
+            yield {
+                "call": self.numbers[first : (first := first + len(tokens))],
+                "phase": ["forward"] * len(tokens),
+                "start_s": np.array(passes.start_s),
+                "duration_s": np.array(passes.duration_s),
+                "tokens": np.where(tokens == UNCOUNTED, np.nan, tokens),
+                "output_tokens": np.full(len(tokens), np.nan),
+            }

@@ -1,0 +1,121 @@
+"""Forward passes outside `generate`. One wrapper sees them all, and taxes no inner layer."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.capture import overhead
+from llmprof_magic.capture.activity import faults_noted, note_all, running
+from llmprof_magic.capture.hooks import clock
+from llmprof_magic.capture.hooks.huggingface.models import describe_model
+from llmprof_magic.capture.hooks.huggingface.state import compile_test, here, unhooked_caller
+from llmprof_magic.capture.hooks.patches import Function, Patches
+
+_TIMING = "Timing a forward pass"
+
+
+def install(owner: Any, patches: Patches) -> None:
+    compiling = compile_test()
+    own = vars(owner).get("__call__")
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        call = own.__get__(self) if own else super(owner, self).__call__
+        if compiling() or here.busy or here.wrapped or here.loading:
+            return call(*args, **kwargs)
+        return _timed(self, call, args, kwargs)
+
+    patches.set(owner, "__call__", __call__)
+
+
+def install_on_compiled(module: ModuleType, patches: Patches) -> None:
+    """`torch.compile(model)` gives a module of another class."""
+    install(module.OptimizedModule, patches)
+
+
+def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    __tracebackhide__ = True
+    timed = None
+    with faults_noted(_TIMING), overhead.charged():
+        model = vars(module)["_modules"].get("_orig_mod", module)
+        if _counts(model):
+            timed = _Pass(model, args, kwargs)
+    if timed is None:
+        return call(*args, **kwargs)
+    try:
+        here.busy = True
+        start = time.perf_counter()
+        result = call(*args, **kwargs)
+        end = time.perf_counter()
+    finally:
+        here.busy = False
+    with faults_noted(_TIMING), overhead.charged():
+        timed.finish(start, end)
+    return result
+
+
+def _counts(model: Any) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if not running() or not isinstance(model, base):
+        return False
+    cuda = sys.modules["torch.cuda"]
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        return False  # Nothing runs while a graph is captured, and our events would join it.
+    caller = unhooked_caller()
+    if caller == "generate" and not here.generation:
+        note_all("A generate call that began before the profile is not counted.")
+    elif caller == "forward":
+        note_all(
+            "A model's forward() was called directly, so its passes time only the models inside "
+            "it. Call the model itself to time all of it."
+        )
+    return caller != "generate"
+
+
+class _Pass:
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._tokens = _count_tokens(model, args, kwargs)
+        device = model.device
+        self._record = clock.event_recorder(device)
+        description, timing = describe_model(model), clock.timing_on(device, self._record)
+        self._logs = [activity.pass_log(description, timing) for activity in running()]
+        self._began = self._record and self._record()
+
+    def finish(self, start: float, end: float) -> None:
+        events = (self._began, self._record()) if self._record else None
+        for log in self._logs:
+            log.add(start, end, self._tokens, events)
+
+
+def _count_tokens(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The tokens that the pass reads. On a device it is a tensor, since reading it would wait."""
+    given = {model.main_input_name: args[0], **kwargs} if args else kwargs
+    for side in ("", "decoder_"):
+        ids = given.get(f"{side}input_ids")
+        if ids is not None:
+            shape = (1, *ids.shape)[-2:]
+        elif (embeddings := given.get(f"{side}inputs_embeds")) is not None:
+            shape = embeddings.shape[:2]
+        else:
+            continue
+        if not side and given.get("encoder_outputs") is not None:
+            continue  # The encoder has read them already.
+        mask = given.get(f"{side}attention_mask")
+        if not side and mask is None and len(args) > 1:
+            mask = _positional_mask(model, args)
+        if getattr(mask, "ndim", 0) != 2 or shape == (1, 1):
+            return shape[0] * shape[1]
+        # With a cache, the mask also covers the tokens of earlier passes.
+        count = mask[:, -shape[1] :].count_nonzero()
+        return int(count) if count.device.type == "cpu" else count
+    return None
+
+
+def _positional_mask(model: Any, args: Sequence[Any]) -> Any:
+    names = inspect.signature(model.forward).parameters
+    return dict(zip(names, args, strict=False)).get("attention_mask")

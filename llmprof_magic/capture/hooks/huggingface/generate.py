@@ -1,0 +1,182 @@
+"""Wrappers around `generate`, and around the decoding loops that it looks up on each call.
+
+The loops give the steps and the tokens. `generate` gives the start, and the failures before a loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.capture.activity import faults_noted, note_all, running
+from llmprof_magic.capture.hooks.huggingface.decoding import (
+    BeamSearch,
+    Decoding,
+    Sampling,
+    Speculation,
+)
+from llmprof_magic.capture.hooks.huggingface.generation import Generation
+from llmprof_magic.capture.hooks.huggingface.state import compile_test, here, unhooked_caller
+from llmprof_magic.capture.hooks.patches import Function, Patches
+from llmprof_magic.recording.inference import CallStatus
+
+_COUNTING = "Counting tokens"
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    wrappers: dict[str, Callable[[Function], Function]] = {
+        "generate": _around_generate,
+        "_prepare_generation_config": _at_unwrapped_start,
+        "_sample": functools.partial(_around_loop, Sampling),
+        "_beam_search": functools.partial(_around_loop, BeamSearch),
+        "_update_finished_beams": functools.partial(_telling, BeamSearch),
+        "_assisted_decoding": functools.partial(_around_loop, Speculation),
+        "_has_unfinished_sequences": functools.partial(_telling, Speculation),
+    }
+    mixin = module.GenerationMixin
+    if moved := [
+        name for name, wrapper in wrappers.items() if not patches.wrap(mixin, name, wrapper)
+    ]:
+        patches.problems.append(
+            f"Some tokens may go uncounted: transformers {sys.modules['transformers'].__version__} "
+            f"has no {', '.join(moved)} to hook."
+        )
+    for parent in mixin.__mro__:
+        patches.wrap(parent, "generate_batch", _around_continuous_batching)
+
+
+def wrap_overrides(model_class: type, patches: Patches) -> None:
+    """A `generate` such as Whisper's does work of its own before it calls the common one."""
+    for owner in model_class.__mro__:
+        if "generate" in vars(owner):
+            patches.wrap(owner, "generate", _around_generate)
+
+
+def wrap_overrides_below(base: type, patches: Patches) -> None:
+    for model_class in base.__subclasses__():
+        if hasattr(model_class, "generate"):
+            wrap_overrides(model_class, patches)
+        wrap_overrides_below(model_class, patches)
+
+
+def _status_after(error: BaseException) -> CallStatus:
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+
+
+def _begin(model: Any) -> None:
+    _end("ok")  # Only a call that passed no wrapper can have been left open.
+    with faults_noted(_COUNTING):
+        here.generation = Generation(model)
+
+
+def _end(status: CallStatus, result: Any = None) -> None:
+    generation, here.generation = here.generation, None
+    if generation:
+        with faults_noted(_COUNTING):
+            generation.end(status, result)
+
+
+def _around_generate(original: Function) -> Function:
+    compiling = compile_test()
+
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if compiling() or here.busy or not running():
+            return original(self, *args, **kwargs)
+        depth = here.wrapped
+        if not here.generation or not (depth or unhooked_caller() == "generate"):
+            _begin(self)
+        status: CallStatus = "ok"
+        try:
+            here.wrapped = depth + 1
+            return original(self, *args, **kwargs)
+        except BaseException as error:
+            status = _status_after(error)
+            raise
+        finally:
+            here.wrapped = depth
+            if not depth:
+                _end(status)
+
+    return generate
+
+
+def _at_unwrapped_start(original: Function) -> Function:
+    """Sees the start of a `model.generate` that was bound before the profile."""
+    compiling = compile_test()
+
+    def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        outside = not (compiling() or here.busy or here.wrapped)
+        if outside and running() and unhooked_caller() == "generate":
+            _begin(self)
+        return original(self, *args, **kwargs)
+
+    return prepare
+
+
+def _around_loop(kind: type[Decoding], original: Function) -> Function:
+    compiling = compile_test()
+
+    def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if compiling() or not running():
+            return original(self, *args, **kwargs)
+        if here.busy:
+            drafting = here.drafting
+            try:
+                here.drafting = True
+                return original(self, *args, **kwargs)
+            finally:
+                here.drafting = drafting
+        status: CallStatus = "ok"
+        result = None
+        try:
+            here.busy = True
+            if not here.generation:
+                _begin(self)
+            with faults_noted(_COUNTING):
+                if here.generation:
+                    decoding = kind(self, args[0] if args else kwargs["input_ids"], kwargs)
+                    kwargs["stopping_criteria"] = here.generation.watch(
+                        decoding, kwargs["stopping_criteria"]
+                    )
+            result = original(self, *args, **kwargs)
+            return result
+        except BaseException as error:
+            status = _status_after(error)
+            raise
+        finally:
+            here.busy = False
+            _end(status, result)
+
+    return loop
+
+
+def _telling(kind: type[Decoding], original: Function) -> Function:
+    """Shows one kind of decoding what a helper of its loop returns."""
+    compiling = compile_test()
+
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        result = original(*args, **kwargs)
+        if not compiling() and (generation := here.generation):
+            decoding = generation.decoding
+            if type(decoding) is kind and not here.drafting:
+                with faults_noted(_COUNTING):
+                    decoding.helper_returned(result)
+        return result
+
+    return helper
+
+
+def _around_continuous_batching(original: Function) -> Function:
+    def generate_batch(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        note_all("Continuous batching shows only as forward passes; its requests are not counted.")
+        return original(*args, **kwargs)
+
+    return generate_batch

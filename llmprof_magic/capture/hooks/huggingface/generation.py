@@ -1,0 +1,106 @@
+"""One call of `generate`, from its start to the end of its decoding loop."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any
+
+from llmprof_magic.capture import overhead
+from llmprof_magic.capture.activity import running
+from llmprof_magic.capture.hooks.huggingface.decoding import Decoding
+from llmprof_magic.capture.hooks.huggingface.models import describe_model
+from llmprof_magic.capture.window import Window
+from llmprof_magic.errors import describe
+from llmprof_magic.recording.counters import Counters
+from llmprof_magic.recording.inference import Call, CallStatus, Reals, Request, Wholes
+
+
+class Generation:
+    """It belongs to the profiles that were running when it began."""
+
+    def __init__(self, model: Any) -> None:
+        with overhead.charged():
+            self.model = describe_model(model)
+            self.decoding: Decoding | None = None
+            self._activities = running()
+            self._fault: str | None = None
+            self._prefill: Counters | None = None
+            self._window = Window(self._activities[0].gauges)
+            self._start = self._window.start
+        for activity in self._activities:
+            activity.open_call(self)
+
+    def watch(self, decoding: Decoding, criteria: Any) -> Any:
+        """The same stopping criteria, in a list that tells us each time the loop consults it."""
+        watched = _watched_type(type(criteria))(criteria)
+        watched.generation, watched.decoding = self, decoding
+        self.decoding = decoding
+        return watched
+
+    def stepped(self, decoding: Decoding, input_ids: Any) -> None:
+        try:
+            decoding.step(input_ids)
+            if self._prefill is None and decoding.lengths:
+                self._prefill, self._window = self._window.split()
+        except Exception as error:
+            self._fault = describe(error)
+
+    def end(self, status: CallStatus, result: Any) -> None:
+        call = None
+        try:
+            counters = self._window.close()[1]
+            with overhead.charged():
+                call = self._call(status, result, final=True)
+            if call and self._prefill:
+                call.prefill, call.decode = self._prefill, counters
+            elif call:
+                call.prefill = counters
+        finally:
+            for activity in self._activities:
+                activity.close_call(self, call)
+            self.decoding = None  # It holds tensors.
+
+    def so_far(self, *, final: bool) -> Call | None:
+        return self._call("running", None, final=final)
+
+    def _call(self, status: CallStatus, result: Any, *, final: bool) -> Call | None:
+        decoding = self.decoding
+        if decoding is None and status in ("error", "interrupted"):
+            return Call(self._start, time.perf_counter() - self._start, status, [Request()])
+        if decoding is None or self._fault or (status == "ok" and not decoding.lengths):
+            if final:
+                why = self._fault or "its decoding loop is one that cannot be seen"
+                for activity in self._activities:
+                    activity.recording.note(
+                        f"A generate call of {self.model.short_name} is not counted: {why}."
+                    )
+            return None
+        now = time.perf_counter()
+        ends, lengths, requests = decoding.outcome(result, final=final)
+        ends_s = Reals(round(end - self._start, 7) for end in ends)
+        return Call(
+            start_s=self._start,
+            duration_s=max([now - self._start, *ends_s[-1:]]),
+            status=status,
+            requests=requests,
+            step_ends_s=ends_s,
+            step_lengths=Wholes(lengths),
+            method=decoding.method,
+            timing=decoding.clock.timing,
+        )
+
+
+@functools.cache
+def _watched_type(criteria_list: type) -> type:
+    consult = criteria_list.__call__
+
+    def watched(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        self.generation.stepped(self.decoding, input_ids)
+        done = consult(self, input_ids, *args, **kwargs)
+        if self.decoding.verdicts is not None:
+            self.decoding.verdicts.append(done)
+        return done
+
+    return type(criteria_list.__name__, (criteria_list,), {"__call__": watched})

@@ -1,0 +1,43 @@
+"""How long each prompt is. Only counts are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llmprof_magic.recording.inference import Request
+
+
+class Prompts:
+    """Reads shapes as a decoding loop starts, and the attention mask only when it has ended."""
+
+    def __init__(self, model: Any, input_ids: Any, arguments: Mapping[str, Any]) -> None:
+        rows, width = input_ids.shape
+        self._mask = arguments.get("attention_mask")
+        self._cached = self._extra = 0
+        self._width: int | None = None
+        if model.config.is_encoder_decoder:
+            if model.main_input_name == "input_ids":
+                self._width = arguments["encoder_outputs"][0].shape[1]
+                self._extra = width - 1  # What the user put after the decoder's start token.
+        else:
+            embeddings = arguments.get("inputs_embeds")
+            # transformers 5 drops a mask of all ones, and keeps its length.
+            masked = getattr(arguments["generation_config"], "_mask_length", None) or 0
+            self._width = max(masked, width if embeddings is None else embeddings.shape[1])
+            cache = arguments.get("cache", arguments.get("past_key_values"))
+            if hasattr(cache, "get_seq_length"):
+                self._cached = int(cache.get_seq_length())
+        if getattr(self._mask, "ndim", 0) != 2 or len(self._mask) != rows:
+            self._mask = None
+
+    def fill(self, requests: Sequence[Request], rows: Sequence[int]) -> None:
+        if self._width is None:  # Sound or pictures.
+            return
+        mask = None if self._mask is None else self._mask.bool().cpu().numpy()
+        for request, row in zip(requests, rows, strict=True):
+            if mask is None:
+                total, cached = self._width, min(self._cached, self._width)
+            else:
+                total, cached = int(mask[row].sum()), int(mask[row, : self._cached].sum())
+            request.prompt_tokens, request.cached_tokens = total + self._extra, cached

@@ -1,0 +1,16 @@
+"""Figures that are read at a window's edges, and so hold between samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    """What counters and high-water marks say about one window. None was not measured."""
+
+    cpu_s: float | None = None
+    overhead_cpu_s: float | None = None
+    ram_start_bytes: int | None = None
+    ram_peak_bytes: int | None = None
+    torch_peak_bytes: int | None = None
