@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from llmprof_magic.analysis.gpu import CardReadings, Totals
 from llmprof_magic.analysis.series import Series
 from llmprof_magic.analysis.stretches import Stretch, covered_s, phases_of
@@ -127,9 +129,9 @@ class Analysis:
             known = [value for window in windows if (value := window.get(key)) is not None]
             if "peak" in key or "increase" in key:
                 figures[key] = max(known, default=None)
-            elif len(known) == len(windows) and sum(lengths_s):
-                mean = sum(v * s for v, s in zip(known, lengths_s, strict=True)) / sum(lengths_s)
-                figures[key] = mean if "mean" in key else sum(known)
+            elif len(known) == len(windows) and any(lengths_s):
+                mean = float(np.average(known, weights=lengths_s))
+                figures[key] = mean if "mean" in key else math.fsum(known)
         return figures
 
     def window(

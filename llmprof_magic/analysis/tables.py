@@ -60,7 +60,7 @@ def requests(analysis: Analysis) -> pd.DataFrame:
 
 def steps(analysis: Analysis) -> pd.DataFrame:
     blocks = list(analysis.tokens.step_blocks())
-    columns = {k: np.concatenate([b[k] for b in blocks]) if blocks else [] for k in _STEP_KEYS}
+    columns = {k: np.concatenate([b[k] for b in blocks] or [np.empty(0)]) for k in _STEP_KEYS}
     table = _table(columns, _STEP_KEYS).sort_values("start_s", kind="stable", ignore_index=True)
     return _with_counts(table)
 

@@ -43,7 +43,7 @@ def gained(call: Call) -> Floats:
     lengths = np.array(call.step_lengths)
     ended = counts.searchsorted(lengths)
     totals = np.concatenate([[0], counts.cumsum()])[ended] + lengths * (len(counts) - ended)
-    return np.diff(totals, prepend=0).astype(float)
+    return np.asarray(np.diff(totals, prepend=0), dtype=float)
 
 
 def prefilled(call: Call) -> int | None:

@@ -45,7 +45,7 @@ class OpenCall(Protocol):
     model: Model
 
     def so_far(self, *, final: bool) -> Call | None:
-        """The call up to now, starting at a `perf_counter` time. Only `final` may wait for a GPU."""
+        """The call up to now, from a `perf_counter` time. Only `final` may wait for a GPU."""
 
 
 class Activity:

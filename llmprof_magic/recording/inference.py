@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from llmprof_magic.recording.counters import Counters
 
@@ -18,7 +18,8 @@ Timing = Literal["host", "events", "launch"]
 UNCOUNTED = -1
 
 if TYPE_CHECKING:
-    _FloatArray, _IntArray = array[float], array[int]
+    _FloatArray = array[float]
+    _IntArray = array[int]
 else:
     _FloatArray = _IntArray = array
 
@@ -27,14 +28,14 @@ class Reals(_FloatArray):
     """A column of floats, at 8 bytes each."""
 
     def __new__(cls, values: Iterable[float] = ()) -> Reals:
-        return super().__new__(cls, "d", values)
+        return cast(Reals, super().__new__(cls, "d", values))
 
 
 class Wholes(_IntArray):
     """A column of integers, at 4 bytes each."""
 
     def __new__(cls, values: Iterable[int] = ()) -> Wholes:
-        return super().__new__(cls, "i", values)
+        return cast(Wholes, super().__new__(cls, "i", values))
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,8 @@ def _add_glyphs(figure: Any) -> None:
     point: dict[str, Any] = {"x": "t_s", "y": "value", "fill_color": "colour", "line_color": None}
     figure.add_glyph(_source("dots", "t_s value colour"), models.Scatter(size=5, **point))
     marks = figure.add_glyph(peaks, models.Scatter(size=11, marker="diamond", **point))
-    swatch = models.Scatter(size=14, marker="square", fill_alpha=0.6, **point | {"y": 0})
+    swatch = models.Scatter(size=14, marker="square", fill_alpha=0.6, **point)
+    swatch.update(y=0)
     key = figure.add_glyph(_source("key", "t_s label colour"), swatch)
 
     legend = Legend(

@@ -11,7 +11,7 @@ import numpy as np
 
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.tokens import Timed
-from llmprof_magic.errors import LLMProfError
+from llmprof_magic.errors import LLMProfError, OptionError
 from llmprof_magic.recording.track import Floats
 from llmprof_magic.recording.units import counted, show
 from llmprof_magic.views import markup
@@ -42,6 +42,8 @@ def token_latencies_s(row: Timed) -> Floats:
 
 
 def coloured_text(analysis: Analysis, tokenizer: Any, limit: int | None) -> ColouredText:
+    if limit is not None and (not isinstance(limit, int) or limit < 1):
+        raise OptionError(f"The limit must be a number of tokens or None, not {limit!r}.")
     rows = [(n, row) for n, row in enumerate(analysis.tokens.requests) if row.request.token_ids]
     if not rows:
         if analysis.summary["output_tokens"]:
@@ -59,7 +61,7 @@ def coloured_text(analysis: Analysis, tokenizer: Any, limit: int | None) -> Colo
         model = analysis.recording.models[row.call.model]
         if model.name not in tokenizers:
             tokenizers[model.name] = local_tokenizer(model.name) if for_all is None else for_all
-        ids, latencies_s = (row.request.token_ids or [])[:room], token_latencies_s(row)
+        ids, latencies_s = list(row.request.token_ids or ())[:room], token_latencies_s(row)
         room -= len(ids)
         parts = list(pieces(tokenizers[model.name], ids))
         heading = (

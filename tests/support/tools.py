@@ -29,7 +29,8 @@ def clean_environment(home):
     folders = ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
     environment = os.environ | {name: str(home / name.lower()) for name in folders}
     environment.pop("PYTEST_CURRENT_TEST", None)  # ipykernel captures less where it is set.
-    return environment | {"PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return environment | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def with_simulated_gpus(library, cards=1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -17,7 +18,10 @@ class Patches:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self._made: dict[tuple[type, str], tuple[Any, Any]] = {}
+        self._lifted: list[tuple[type, str, Any]] = []
         self._undone = False
+        self.undoing = contextlib.ExitStack()
+        """Takes what else must be undone."""
 
     def wrap(self, owner: type, name: str, wrapper_of: Callable[[Function], Function]) -> bool:
         """Wrap a method or class method that `owner` itself defines. False if it has none."""
@@ -34,13 +38,28 @@ class Patches:
             self._made[owner, name] = (vars(owner).get(name, _INHERITED), value)
             setattr(owner, name, value)
 
+    def lift(self, name: str) -> None:
+        """Take out the patches of one method, until `put_back`."""
+        for owner, _ in [key for key in self._made if key[1] == name]:
+            if ours := self._remove(owner, name):
+                self._lifted.append((owner, name, ours))
+
+    def put_back(self) -> None:
+        while self._lifted:
+            self.set(*self._lifted.pop())
+
     def undo(self) -> None:
         self._undone = True
-        while self._made:
-            (owner, name), (original, ours) = self._made.popitem()
-            if vars(owner).get(name) is not ours:
-                continue  # The cell patched it too, and expects its own patch to stay.
-            if original is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        with self.undoing:
+            for owner, name in reversed(list(self._made)):
+                self._remove(owner, name)
+
+    def _remove(self, owner: type, name: str) -> Any:
+        original, ours = self._made.pop((owner, name), (None, None))
+        if ours is None or vars(owner).get(name) is not ours:
+            return None  # The cell patched it too, and expects its own patch to stay.
+        if original is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+        return ours

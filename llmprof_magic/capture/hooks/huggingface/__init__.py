@@ -21,4 +21,5 @@ INSTALLERS: dict[str, Install] = {
         module._BaseAutoModelClass, patches
     ),
     "torch._dynamo.eval_frame": forward.install_on_compiled,
+    "torch._dynamo.callback": forward.step_aside_while_compiling,
 }

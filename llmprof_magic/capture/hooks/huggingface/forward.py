@@ -38,6 +38,22 @@ def install_on_compiled(module: ModuleType, patches: Patches) -> None:
     install(module.OptimizedModule, patches)
 
 
+def step_aside_while_compiling(module: ModuleType, patches: Patches) -> None:
+    """A graph that was traced through the wrapper would be compiled again once it had gone."""
+    handler = module.callback_handler
+    for callbacks, callback in (
+        (handler.start_callbacks, lambda *_: patches.lift("__call__")),
+        (handler.end_callbacks, lambda *_: patches.put_back()),
+    ):
+        callbacks.append(callback)
+        patches.undoing.callback(_discard, callbacks, callback)
+
+
+def _discard(callbacks: list[Any], callback: Any) -> None:
+    if callback in callbacks:  # Resetting the compiler clears them.
+        callbacks.remove(callback)
+
+
 def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     __tracebackhide__ = True
     timed = None
@@ -105,7 +121,7 @@ def _count_tokens(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
             continue
         if not side and given.get("encoder_outputs") is not None:
             continue  # The encoder has read them already.
-        mask = given.get(f"{side}attention_mask")
+        mask: Any = given.get(f"{side}attention_mask")
         if not side and mask is None and len(args) > 1:
             mask = _positional_mask(model, args)
         if getattr(mask, "ndim", 0) != 2 or shape == (1, 1):

@@ -55,7 +55,7 @@ def wrap_overrides(model_class: type, patches: Patches) -> None:
             patches.wrap(owner, "generate", _around_generate)
 
 
-def wrap_overrides_below(base: type, patches: Patches) -> None:
+def wrap_overrides_below(base: Any, patches: Patches) -> None:
     for model_class in base.__subclasses__():
         if hasattr(model_class, "generate"):
             wrap_overrides(model_class, patches)

@@ -33,7 +33,7 @@ class Generation:
 
     def watch(self, decoding: Decoding, criteria: Any) -> Any:
         """The same stopping criteria, in a list that tells us each time the loop consults it."""
-        watched = _watched_type(type(criteria))(criteria)
+        watched = _watched_type(criteria.__class__)(criteria)
         watched.generation, watched.decoding = self, decoding
         self.decoding = decoding
         return watched

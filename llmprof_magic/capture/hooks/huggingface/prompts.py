@@ -13,7 +13,7 @@ class Prompts:
 
     def __init__(self, model: Any, input_ids: Any, arguments: Mapping[str, Any]) -> None:
         rows, width = input_ids.shape
-        self._mask = arguments.get("attention_mask")
+        self._mask: Any = arguments.get("attention_mask")
         self._cached = self._extra = 0
         self._width: int | None = None
         if model.config.is_encoder_decoder:
@@ -28,7 +28,7 @@ class Prompts:
             cache = arguments.get("cache", arguments.get("past_key_values"))
             if hasattr(cache, "get_seq_length"):
                 self._cached = int(cache.get_seq_length())
-        if getattr(self._mask, "ndim", 0) != 2 or len(self._mask) != rows:
+        if self._mask is None or getattr(self._mask, "ndim", 0) != 2 or len(self._mask) != rows:
             self._mask = None
 
     def fill(self, requests: Sequence[Request], rows: Sequence[int]) -> None:
