@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -89,11 +90,15 @@ class Chart:
         crowded = sum(not line.is_limit for line in panel.lines) > 4
         return 120 if crowded else 72 if len(self.panels) > 3 else 100
 
-    @property
+    @cached_property
     def phases(self) -> dict[str, str]:
         """The colour of each phase that is shaded. A key names them, as a prefill is often thin."""
         present = {band.name for band in self.bands if band.is_phase}
         return {name: colour for name, colour in PHASE_COLOURS.items() if name in present}
+
+    def shade(self, band: Band) -> float:
+        """How strongly a band tints the panels. Spans give way to phases, or both turn muddy."""
+        return 0.11 if band.is_phase or not self.phases else 0.03
 
     @property
     def band_rows(self) -> int:

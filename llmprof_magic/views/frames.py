@@ -95,7 +95,7 @@ def _panel(chart: Chart, panel: Panel) -> Patch:
             chart,
             bottom=[0] * count,
             top=[panel.top] * count,
-            alpha=[0.11] * count,
+            alpha=[chart.shade(band) for band in chart.bands],
             text=[""] * count,
         ),
     }

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -150,7 +151,7 @@ class _Sheet:
         axes.set(ylim=(chart.band_rows, 0))
         axes.set_axis_off()
         for row in range(chart.band_rows):
-            _shade(axes, chart, (row + 0.05, 0.9), 0.45, row)
+            _shade(axes, chart, (row + 0.05, 0.9), row)
         for band in chart.bands:
             if band.text:
                 text = " " + headline.printable(band.text, 80)
@@ -168,7 +169,7 @@ class _Sheet:
         axes.grid(color=GREY, alpha=0.18, snap=True)
         for spine in axes.spines.values():
             spine.set(color=GREY, alpha=0.35)
-        _shade(axes, chart, (0, panel.top), 0.11)
+        _shade(axes, chart, (0, panel.top))
         for line in panel.lines:
             width = 1.0 if line.is_limit else 1.8
             dashes = (0, [length / width for length in line.dashes]) if line.dashes else "-"
@@ -196,10 +197,8 @@ class _Sheet:
         )
 
 
-def _shade(
-    axes: Axes, chart: Chart, extent: tuple[float, float], alpha: float, row: int | None = None
-) -> None:
+def _shade(axes: Axes, chart: Chart, extent: tuple[float, float], row: int | None = None) -> None:
     if bands := [band for band in chart.bands if row in (None, band.row)]:
         stretches = [(band.start_s, band.end_s - band.start_s) for band in bands]
-        colours = [band.colour for band in bands]
-        axes.broken_barh(stretches, extent, facecolors=colours, alpha=alpha, linewidth=0)
+        colours = [to_rgba(b.colour, chart.shade(b) if row is None else 0.45) for b in bands]
+        axes.broken_barh(stretches, extent, facecolors=colours, linewidth=0)

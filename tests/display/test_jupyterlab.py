@@ -134,3 +134,31 @@ def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
     assert page.evaluate(documents) >= 3
     notebook.command("notebook:clear-all-cell-outputs")
     until(lambda: page.evaluate(documents) == 0)
+
+
+@pytest.mark.model
+def test_a_real_generation_draws_its_tokens_and_phases_while_it_runs(lab, page):
+    setup = (
+        f"{using(0)}\nfrom support.models import DISTILGPT2, pretrained\n"
+        "model, tokenizer = pretrained(DISTILGPT2)\n"
+        "def released(ids, scores):\n"
+        "    time.sleep(0.1)\n"
+        "    return ids.new_tensor([os.path.exists('release')]).bool()"
+    )
+    cell = (
+        "%%llmprof run\n"
+        "model.generate(**tokenizer('Hi', return_tensors='pt'), max_new_tokens=900,\n"
+        "               suppress_tokens=[50256], stopping_criteria=[released])\n"
+        "os.remove('release')"
+    )
+    notebook = lab.new(page, setup, cell, "run.show_tokens()")
+    notebook.run_all()
+    until(lambda: notebook.points().get("tokens"))
+    live = page.locator(".llmprof-live")
+    until(lambda: "TPOT" in live.inner_text() and live.get_by_text("decode", exact=True).count())
+    assert page.locator(CARD).count() == 0
+
+    card = finish(lab, notebook)
+    assert list(notebook.points(CARD)) == ["spans", "tokens", "cpu", "ram"]
+    assert re.search(r"TTFT.*tok/s.*TPOT.*Peak RAM.*prefill.*decode", card.inner_text(), re.S)
+    assert notebook.wait_for(".llmprof-tokens").locator("span[title]").count() > 3

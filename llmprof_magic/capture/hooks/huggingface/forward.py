@@ -13,20 +13,25 @@ from llmprof_magic.capture import overhead
 from llmprof_magic.capture.activity import faults_noted, note_all, running
 from llmprof_magic.capture.hooks import clock
 from llmprof_magic.capture.hooks.huggingface.models import describe_model
-from llmprof_magic.capture.hooks.huggingface.state import compile_test, here, unhooked_caller
+from llmprof_magic.capture.hooks.huggingface.state import (
+    compile_test,
+    here,
+    quick_compile_test,
+    unhooked_caller,
+)
 from llmprof_magic.capture.hooks.patches import Function, Patches
 
 _TIMING = "Timing a forward pass"
 
 
 def install(owner: Any, patches: Patches) -> None:
-    compiling = compile_test()
+    traced, compiling = quick_compile_test(), compile_test()
     own = vars(owner).get("__call__")
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         call = own.__get__(self) if own else super(owner, self).__call__
-        if compiling() or here.busy or here.wrapped or here.loading:
+        if traced() or here.busy or here.wrapped or here.loading or compiling():
             return call(*args, **kwargs)
         return _timed(self, call, args, kwargs)
 

@@ -19,7 +19,12 @@ from llmprof_magic.capture.hooks.huggingface.decoding import (
     Speculation,
 )
 from llmprof_magic.capture.hooks.huggingface.generation import Generation
-from llmprof_magic.capture.hooks.huggingface.state import compile_test, here, unhooked_caller
+from llmprof_magic.capture.hooks.huggingface.state import (
+    compile_test,
+    here,
+    quick_compile_test,
+    unhooked_caller,
+)
 from llmprof_magic.capture.hooks.patches import Function, Patches
 from llmprof_magic.recording.inference import CallStatus
 
@@ -158,7 +163,7 @@ def _around_loop(kind: type[Decoding], original: Function) -> Function:
 
 def _telling(kind: type[Decoding], original: Function) -> Function:
     """Shows one kind of decoding what a helper of its loop returns."""
-    compiling = compile_test()
+    compiling = quick_compile_test()
 
     def helper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

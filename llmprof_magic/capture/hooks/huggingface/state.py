@@ -25,11 +25,16 @@ class _Here(threading.local):
 here = _Here()
 
 
-def compile_test() -> Callable[[], bool]:
+def compile_test(name: str = "is_compiling") -> Callable[[], bool]:
     """While this is true, torch is tracing a wrapper, which must then only call what it wraps."""
     torch = sys.modules["torch"]
-    test: Callable[[], bool] | None = getattr(torch.compiler, "is_compiling", None)
+    test: Callable[[], bool] | None = getattr(torch.compiler, name, None)
     return test or torch._utils.is_compiling
+
+
+def quick_compile_test() -> Callable[[], bool]:
+    """For wrappers that run at every step. It misses an export, which runs them as they are."""
+    return compile_test("is_dynamo_compiling")
 
 
 def unhooked_caller() -> Literal["generate", "forward"] | None:
