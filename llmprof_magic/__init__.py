@@ -7,22 +7,33 @@ Then put `%%llmprof run` above a cell. `%%llmprof?` is the manual.
 
 from typing import Any
 
+from llmprof_magic.bench.functions import benchmark, benchmark_each
+from llmprof_magic.bench.models import compare_models
 from llmprof_magic.capture.spans import span
+from llmprof_magic.comparison import Comparison, compare
 from llmprof_magic.errors import FileError, LLMProfError, OptionError
-from llmprof_magic.profile import Profile, load
-from llmprof_magic.profiler import Profiler, history
+from llmprof_magic.notebook import workbench
+from llmprof_magic.profile import Profile
+from llmprof_magic.profiler import Profiler
+from llmprof_magic.results import history, load
 from llmprof_magic.version import __version__
 
 __all__ = [
+    "Comparison",
     "FileError",
     "LLMProfError",
     "OptionError",
     "Profile",
     "Profiler",
     "__version__",
+    "benchmark",
+    "benchmark_each",
+    "compare",
+    "compare_models",
     "history",
     "load",
     "span",
+    "workbench",
 ]
 
 

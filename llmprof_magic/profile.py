@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.notes import all_notes
 from llmprof_magic.recording import storage
-from llmprof_magic.recording.files import users_path
 from llmprof_magic.recording.model import Recording, Status
 from llmprof_magic.views import export
 from llmprof_magic.views.text import text_of
@@ -53,7 +52,7 @@ class Profile:
 
     @property
     def status(self) -> Status:
-        """How the run ended: "ok", "error" or "interrupted"."""
+        """How the run ended: "ok", "error", "interrupted" or "crashed"."""
         return self._recording.status
 
     @property
@@ -101,6 +100,16 @@ class Profile:
         """A row per prefill, decoding step and bare forward pass."""
         return tables.steps(self._analysis)
 
+    @property
+    def runs(self) -> pd.DataFrame:
+        """A row per measured run: its time and its token figures."""
+        return tables.runs(self._analysis)
+
+    @property
+    def warmups(self) -> pd.DataFrame:
+        """A row per warm-up, as in `runs`. The first is the cold run."""
+        return tables.runs(self._analysis.warmup)
+
     def show_tokens(
         self, tokenizer: Any = None, *, limit: int | None = MOST_TOKENS
     ) -> ColouredText:
@@ -121,7 +130,7 @@ class Profile:
         return layout_of(chart_of(self._recording, _PLOT_POINTS))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write .json (everything), .html, .png, .svg, .csv (samples) or .trace.json (Perfetto).
+        """Write .json (everything), .html, .png, .svg, .csv, .requests.csv or .trace.json.
 
         Returns the path. If saving fails, `FileError` is raised and an earlier file stays whole.
         """
@@ -136,10 +145,9 @@ class Profile:
         return shown_value(self._analysis)
 
 
-def load(path: str | os.PathLike[str]) -> Profile:
-    """The result that `save` wrote as JSON. Raises `FileError` for any other file."""
-    return Profile(storage.read(users_path(path)))
+def recording_of(profile: Profile) -> Recording:
+    return profile._recording
 
 
 def _unpickle(document: dict[str, Any]) -> Profile:
-    return Profile(storage.from_document(document))
+    return Profile(cast(Recording, storage.from_document(document)))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections import deque
 from collections.abc import Iterable
 from types import TracebackType
 
@@ -13,15 +11,8 @@ from llmprof_magic.capture import overhead, settings
 from llmprof_magic.capture.session import Session
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.profile import Profile
-from llmprof_magic.recording.model import Status
+from llmprof_magic.results import remember
 from llmprof_magic.views.output import FIRST_REDRAW_S, TextOutput, output_here
-
-_history: deque[Profile] = deque(maxlen=100)
-
-
-def history() -> list[Profile]:
-    """This process's last 100 results, oldest first."""
-    return list(_history)
 
 
 class Profiler:
@@ -47,12 +38,8 @@ class Profiler:
         reset_peaks: bool = True,
         live: bool = False,
     ) -> None:
-        self._settings = settings.Settings(
-            label=settings.checked_label(label),
-            interval_s=settings.checked_interval(interval),
-            gpus=settings.checked_gpus(gpus),
-            reset_peaks=bool(reset_peaks),
-            keep_text=bool(keep_text),
+        self._settings = settings.checked(
+            label=label, interval=interval, gpus=gpus, keep_text=keep_text, reset_peaks=reset_peaks
         )
         self._live = live
         self._session: Session | None = None
@@ -121,13 +108,11 @@ class Profiler:
         session, self._session = self._session, None
         if session is None:
             raise LLMProfError("This profiler is not running; call start() first.")
-        status = _status_after(error)
         try:
-            # Only the error's type is kept: its message may quote a prompt.
-            session.end(status, type(error).__name__ if status == "error" else None)
+            session.end(error)
         finally:
             profile = self._result = Profile(session.recording)
-            _history.append(profile)
+            remember(profile)
             with overhead.charged():
                 self._keep(profile)
                 if self._output:
@@ -138,11 +123,3 @@ class Profiler:
 
     def _keep(self, profile: Profile) -> None:
         """Called before the card is drawn, so that an interrupt there loses nothing."""
-
-
-def _status_after(error: BaseException | None) -> Status:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "ok"
-    return (
-        "interrupted" if isinstance(error, KeyboardInterrupt | asyncio.CancelledError) else "error"
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from llmprof_magic.analysis.stretches import Stretch, covered_s, phases_of
 from llmprof_magic.analysis.tokens import Tokens
 from llmprof_magic.recording.counters import Counters
 from llmprof_magic.recording.metrics import METRICS, Figures
-from llmprof_magic.recording.model import Recording
+from llmprof_magic.recording.model import Recording, Run
 
 SPAN_KEYS = (
     "cpu_s",
@@ -59,28 +60,40 @@ class Analysis:
         self.cards = [CardReadings(recording, gpu) for gpu in recording.gpus]
         self.gpu = Totals(self.cards)
         self.tokens = Tokens(recording.calls, recording.passes)
+        whole = [Run(0.0, recording.wall_s, recording.counters.cpu_s)]
+        self.runs = whole if recording.runs is None else recording.runs
+        self._run_ends_s = [run.end_s for run in self.runs]
+        self.warmup = Analysis(recording.warmup) if recording.warmup else None
+        self.load = Analysis(recording.load) if recording.load else None
         self._phases = phases_of(recording.whole())
         self._children_cpu = Series.of(recording, "children_cpu_s")
         self._children_ram = Series.of(recording, "children_ram_bytes")
 
     @cached_property
     def summary(self) -> Figures:
-        recording = self.recording
+        recording, lengths_s = self.recording, [run.duration_s for run in self.runs]
+        load_s = (
+            self.load.recording.wall_s if self.load else covered_s(self._phases.get("load", ()))
+        )
         return dict.fromkeys(METRICS) | {
             "wall_s": recording.wall_s,
-            "runs": 1,
-            "run_wall_s": recording.wall_s,
+            "runs": len(lengths_s),
+            "run_wall_s": float(np.median(lengths_s)) if lengths_s else None,
             "overhead_cpu_s": recording.counters.overhead_cpu_s,
             **self.window(0.0, recording.wall_s, recording.counters, edges=True),
-            **self.tokens.figures,
-            "load_s": covered_s(self._phases.get("load", ())) or None,
-            "gpu_energy_per_token_j": self._per_token("gpu_energy_j"),
+            **self.token_figures(self.tokens),
+            "load_s": load_s or None,
         }
 
-    def _per_token(self, key: str) -> float | None:
-        tokens = self.tokens.figures.get("output_tokens")
-        joules = self.over(self.tokens.busy)[key] if tokens and self.cards else None
-        return joules / tokens if joules and tokens else None
+    def token_figures(self, tokens: Tokens) -> Figures:
+        count = tokens.figures.get("output_tokens")
+        joules = self.over(tokens.busy)["gpu_energy_j"] if count and self.cards else None
+        per_token_j = joules / count if joules and count else None
+        return tokens.figures | {"gpu_energy_per_token_j": per_token_j}
+
+    def run_at(self, t_s: float) -> int:
+        """The number of the run that was going on; one past the last for a run cut short."""
+        return bisect.bisect_left(self._run_ends_s, t_s)
 
     @cached_property
     def request_rows(self) -> list[dict[str, Any]]:
@@ -88,7 +101,7 @@ class Analysis:
         numbers = dict(zip(map(id, tokens.calls), tokens.numbers.tolist(), strict=False))
         return [
             {
-                "run": 0,
+                "run": self.run_at(call.start_s),
                 "call": numbers[id(call)],
                 "model": models[call.model].name,
                 "status": call.status,
@@ -106,16 +119,20 @@ class Analysis:
 
     @cached_property
     def phase_rows(self) -> list[dict[str, Any]]:
-        return [
+        rows = [
             {"name": name, "duration_s": covered_s(stretches), **self.over(stretches)}
             for name, stretches in self._phases.items()
         ]
+        if self.load:
+            figures = {key: self.load.summary[key] for key in SPAN_KEYS}
+            rows.insert(0, {"name": "load", "duration_s": self.load.recording.wall_s, **figures})
+        return rows
 
     @cached_property
     def span_rows(self) -> list[dict[str, Any]]:
         rows = []
         for span in self.recording.spans:
-            figures = self.window(span.start_s, span.start_s + span.duration_s, span.counters)
+            figures = self.window(span.start_s, span.end_s, span.counters)
             head = {"name": span.name, "start_s": span.start_s, "duration_s": span.duration_s}
             rows.append(head | {key: figures.get(key) for key in SPAN_KEYS})
         return rows

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmprof_magic.analysis.series import Series, marked_peak
+from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.metrics import THROTTLE_BITS, Figures
 from llmprof_magic.recording.model import Gpu, Recording
-
-# The energy counter steps about every 100 ms, which is too coarse for a shorter window.
-SHORTEST_COUNTED_S = 1.0
 
 
 class Energy(NamedTuple):

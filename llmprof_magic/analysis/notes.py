@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.gpu import SHORTEST_COUNTED_S, CardReadings
+from llmprof_magic.analysis.gpu import CardReadings
+from llmprof_magic.analysis.runs import run_caveats
 from llmprof_magic.analysis.series import stalls
 from llmprof_magic.analysis.token_notes import token_caveats, token_unknowns
+from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.metrics import QUANTITIES
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.recording.units import listed, show
@@ -33,6 +35,7 @@ def caveats(analysis: Analysis) -> list[str]:
     recording = analysis.recording
     return [
         *recording.notes,
+        *run_caveats(analysis),
         *token_caveats(analysis),
         *_stall_note(recording),
         *_gpu_notes(analysis),

@@ -51,9 +51,7 @@ def phases_of(progress: Progress) -> dict[str, list[Stretch]]:
     found: dict[str, list[Stretch]] = {name: [] for name in PHASES}
     for span in progress.spans:
         if span.kind == "load":
-            found["load"].append(
-                Stretch(span.start_s, span.start_s + span.duration_s, span.counters)
-            )
+            found["load"].append(Stretch(span.start_s, span.end_s, span.counters))
     for call in progress.calls:
         end_s = call.start_s + call.duration_s
         decoded = len(call.step_ends_s) > 1 or (call.step_ends_s and call.status != "ok")

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llmprof_magic.analysis.contrast import FIGURE_KEYS, RATIO_KEYS, Contrast
 from llmprof_magic.analysis.figures import REQUEST_KEYS, SPAN_KEYS, Analysis
 from llmprof_magic.analysis.gpu import CardReadings
+from llmprof_magic.analysis.runs import RUN_KEYS, run_rows
 from llmprof_magic.analysis.series import nearest
 from llmprof_magic.recording.model import Gpu, Recording
 from llmprof_magic.recording.units import scale_for
@@ -58,6 +60,19 @@ def requests(analysis: Analysis) -> pd.DataFrame:
     return _with_counts(_table(analysis.request_rows, list(REQUEST_KEYS)))
 
 
+def runs(analysis: Analysis | None) -> pd.DataFrame:
+    rows = run_rows(analysis) if analysis else []
+    return _with_counts(_table(rows, list(RUN_KEYS))).rename_axis("run")
+
+
+def comparison(contrast: Contrast) -> pd.DataFrame:
+    import pandas as pd
+
+    table = pd.DataFrame(contrast.rows, columns=contrast.columns).set_index("label")
+    figures = [name for name in table.columns if name in FIGURE_KEYS or name in RATIO_KEYS]
+    return table.astype(dict.fromkeys(figures, float))
+
+
 def steps(analysis: Analysis) -> pd.DataFrame:
     blocks = list(analysis.tokens.step_blocks())
     columns = {k: np.concatenate([b[k] for b in blocks] or [np.empty(0)]) for k in _STEP_KEYS}
@@ -66,8 +81,8 @@ def steps(analysis: Analysis) -> pd.DataFrame:
 
 
 def _with_counts(table: pd.DataFrame) -> pd.DataFrame:
-    """Counts of tokens are integers, unless one is unknown and so NaN."""
-    counts = [name for name in table.columns if name.endswith("tokens")]
+    """Counts are integers, unless one is unknown and so NaN."""
+    counts = [name for name in table.columns if name.endswith(("tokens", "requests", "calls"))]
     return table.astype({name: float if table[name].isna().any() else int for name in counts})
 
 

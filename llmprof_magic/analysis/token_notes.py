@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.gpu import SHORTEST_COUNTED_S
 from llmprof_magic.analysis.tokens import FEWEST_FOR_TAILS
+from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.units import counted, listed
 
 _ENDINGS = {"error": "failed", "interrupted": "interrupted", "running": "still running at the end"}

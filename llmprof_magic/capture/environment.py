@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 import sys
+import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +26,7 @@ def describe_environment(recording: Recording, limits: Limits) -> dict[str, Any]
     models = [model for i, model in enumerate(recording.models) if i in ran or not ran]
     return {
         "host": platform.node(),
+        "process": _process_id(os.getpid()),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu": _cpu_name(),
         "cpu_cores": len(limits.cores),
@@ -51,6 +54,12 @@ def _version(module: str) -> str | None:
     version = getattr(sys.modules.get(module), "__version__", None)
     # torch has its own subclass of str, which a pickled result must not depend on.
     return None if version is None else "".join(str(version))
+
+
+@functools.cache
+def _process_id(pid: int) -> str:
+    """Unlike a pid alone, it does not recur in the next container."""
+    return f"{pid}-{uuid.uuid4().hex[:8]}"
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 
@@ -20,7 +21,7 @@ from llmprof_magic.capture.settings import Settings
 from llmprof_magic.capture.ticker import start_thread, tick_until
 from llmprof_magic.capture.window import Window
 from llmprof_magic.errors import describe
-from llmprof_magic.recording.model import Recording, Status
+from llmprof_magic.recording.model import Recording, Run, Status
 
 
 class Session:
@@ -73,7 +74,7 @@ class Session:
         self._watchers.append(start_thread("live", run))
 
     def begin(self) -> None:
-        self.recording.started_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self.recording.started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         self._ram_mark_reset = self.settings.reset_peaks and self._gauges.reset()
         for sampler in self._samplers:
             sampler.prime()
@@ -87,10 +88,22 @@ class Session:
     def can_reset_ram_mark(self) -> bool:
         return self._gauges.can_reset_ram_mark
 
-    def end(self, status: Status, error: str | None = None) -> None:
+    def time_run(self, work: Callable[[], object]) -> Run:
+        """One repeat of a benchmark, with the GPU work that it queued."""
+        __tracebackhide__ = True
+        cpu_s, start = time.process_time() - overhead.total_s(), time.perf_counter()
+        work()
+        torch_cuda.synchronize()
+        duration_s = time.perf_counter() - start
+        cpu_s = max(time.process_time() - overhead.total_s() - cpu_s, 0.0)
+        return Run(start - self._window.start, duration_s, cpu_s)
+
+    def end(self, error: BaseException | None = None) -> None:
         """Close the window. The recording is usable even if this is interrupted."""
         recording = self.recording
-        recording.status, recording.error = status, error
+        status = recording.status = _status_after(error)
+        # Only the error's type is kept: its message may quote a prompt.
+        recording.error = type(error).__name__ if status == "error" else None
         try:
             if status != "interrupted":
                 with self.faults_noted("Waiting for the GPU to finish"):
@@ -143,3 +156,11 @@ class Session:
             yield
         except Exception as error:
             self.recording.note(f"{doing} failed ({describe(error)}).")
+
+
+def _status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "ok"
+    # By name, so that a script's profile need not import asyncio.
+    stopped = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"
+    return "interrupted" if stopped else "error"

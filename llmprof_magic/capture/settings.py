@@ -48,3 +48,35 @@ def checked_gpus(gpus: object) -> tuple[int, ...] | None:
             raise OptionError(f"A GPU is chosen by its index in nvidia-smi, not by {index!r}.")
         indexes.add(int(index))
     return tuple(sorted(indexes))
+
+
+def checked(
+    *,
+    label: object = None,
+    interval: object = DEFAULT_INTERVAL_S,
+    gpus: object = None,
+    keep_text: object = True,
+    reset_peaks: object = True,
+    **unknown: object,
+) -> Settings:
+    """From the sampling options, under the names that users give them."""
+    for name in unknown:
+        raise OptionError(f"There is no option {name!r}.")
+    return Settings(
+        label=checked_label(label),
+        interval_s=checked_interval(interval),
+        gpus=checked_gpus(gpus),
+        reset_peaks=bool(reset_peaks),
+        keep_text=bool(keep_text),
+    )
+
+
+def checked_count(name: str, count: object, least: int = 1, most: int = 10**9) -> int:
+    if (
+        isinstance(count, numbers.Integral)
+        and not isinstance(count, bool)
+        and least <= int(count) <= most
+    ):
+        return int(count)
+    bounds = f"from {least} to {most:,}" if most < 10**9 else f"of {least} or more"
+    raise OptionError(f"{name} must be a whole number {bounds}, not {count!r}.")

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from IPython.core.interactiveshell import ExecutionResult
 
-from llmprof_magic.notebook.run import MagicRun
+from llmprof_magic.notebook.options import parse
+from llmprof_magic.notebook.run import MagicRun, refusals
 
 T = TypeVar("T")
 
@@ -45,7 +46,8 @@ def begin(shell: Any, line: str, token: int | None) -> None:
     _open.append(entry)
     _watch_events(shell)
     try:
-        entry.run = MagicRun.started(shell, line)
+        with refusals():
+            entry.run = MagicRun.started(shell, parse(line))
     except BaseException:
         _finish([entry], None)
         raise

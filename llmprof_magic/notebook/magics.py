@@ -6,11 +6,17 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
+from IPython.display import display
 
-from llmprof_magic.notebook import cell, doctor
-from llmprof_magic.notebook.options import option_help, split_statement
+from llmprof_magic import doctor
+from llmprof_magic.arguments import Parser
+from llmprof_magic.comparison import Comparison, compare
+from llmprof_magic.errors import OptionError
+from llmprof_magic.notebook import cell
+from llmprof_magic.notebook.options import option_help, parse, split_statement
+from llmprof_magic.notebook.repeats import Repeats
 from llmprof_magic.notebook.rewrite import TextRewriter, TreeRewriter
-from llmprof_magic.notebook.run import MagicRun
+from llmprof_magic.notebook.run import MagicRun, refusals
 from llmprof_magic.notebook.statement import Code
 from llmprof_magic.profile import Profile
 
@@ -37,6 +43,7 @@ The result:
 .summary                    figures, such as ttft_s, tpot_s, ram_peak_bytes, gpu_energy_j
 .requests, .steps, .phases  DataFrames of what transformers did
 .samples, .gpus, .spans     DataFrames of what the hardware did
+.runs, .warmups             DataFrames of the repeats
 .status                     "ok", "error" or "interrupted"
 .notes                      why a figure is None, or only approximate
 .environment                hardware and versions
@@ -44,6 +51,7 @@ The result:
 .show_tokens()              the generated text, coloured by latency
 .save(path)                 read a .json back with llmprof_magic.load(path)
 
+A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table.
 Name a stretch of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
 which sensors work here. A run resets torch's and the system's peak-memory
@@ -59,21 +67,52 @@ class LLMProfMagics:
         if not isinstance(body, str):  # The start line of a rewritten cell.
             return cell.begin(self._shell, line, body)
         __tracebackhide__ = True
+        with refusals():
+            options = parse(line)
         code = Code(self._shell, body)
-        with MagicRun.started(self._shell, line):
+        if options.repeats:
+            repeats = Repeats(self._shell, options, code)
+            repeats.run()
+            return repeats.value
+        with MagicRun.started(self._shell, options):
             return code.run()
 
     @no_var_expand
     @needs_local_scope
-    def line(self, line: str, local_ns: dict[str, Any] | None = None) -> Profile:
+    def line(self, line: str, local_ns: dict[str, Any] | None = None) -> Profile | Comparison:
         __tracebackhide__ = True
-        options, statement = split_statement(line)
+        words, statement = split_statement(line)
         if not statement:
             raise UsageError("%llmprof needs a statement to run; for a cell, write %%llmprof.")
+        with refusals():
+            options = parse(self._shell.var_expand(words, 2))
         code = Code(self._shell, statement)
-        with MagicRun.started(self._shell, self._shell.var_expand(options, 2)) as run:
+        if options.repeats:
+            return Repeats(self._shell, options, code, local_ns).run()
+        with MagicRun.started(self._shell, options) as run:
             code.run(local_ns)
         return run.result
+
+    @needs_local_scope
+    def compare(self, line: str, local_ns: dict[str, Any] | None = None) -> Comparison:
+        """Show and return a Comparison of earlier results. The first is the baseline.
+
+        Usage: %llmprof_compare NAME NAME... [--metric KEY] [--quiet]
+        """
+        parser = Parser(add_help=False)
+        parser.add_argument("names", metavar="NAME", nargs="+")
+        parser.add_argument("--metric")
+        parser.add_argument("--quiet", action="store_true")
+        known = {**self._shell.user_ns, **(local_ns or {})}
+        with refusals():
+            given = parser.parse_intermixed_args(line.partition("#")[0].replace(",", " ").split())
+            for name in given.names:
+                if not isinstance(known.get(name), Profile | Comparison):
+                    raise OptionError(f"{name} is not the name of a result.")
+            comparison = compare(*(known[name] for name in given.names), metric=given.metric)
+        if not given.quiet:
+            display(comparison)
+        return comparison
 
     def doctor(self, line: str) -> None:
         """List each sensor: working, or why not and how to get it."""
@@ -89,6 +128,7 @@ def install(shell: Any) -> None:
     magics = LLMProfMagics(shell)
     shell.register_magic_function(magics.cell, "cell", "llmprof")
     shell.register_magic_function(magics.line, "line", "llmprof")
+    shell.register_magic_function(magics.compare, "line", "llmprof_compare")
     shell.register_magic_function(magics.doctor, "line", "llmprof_doctor")
     # First, so that other transformers see the body once, as they would in a plain cell.
     shell.input_transformers_post.insert(0, TextRewriter(shell))
@@ -99,5 +139,5 @@ def uninstall(shell: Any) -> None:
     for hooks in (shell.input_transformers_post, shell.ast_transformers):
         hooks[:] = [h for h in hooks if type(h).__module__ != TextRewriter.__module__]
     for table in shell.magics_manager.magics.values():
-        for name in ("llmprof", "llmprof_doctor"):
+        for name in ("llmprof", "llmprof_compare", "llmprof_doctor"):
             table.pop(name, None)

@@ -11,6 +11,7 @@ import itertools
 from typing import Any
 
 from llmprof_magic.notebook import cell
+from llmprof_magic.notebook.options import asks_for_repeats
 
 _MAGIC = "llmprof"
 _tokens = itertools.count(1)
@@ -31,7 +32,7 @@ class TextRewriter:
             _, line, body = map(ast.literal_eval, _arguments(statement, "run_cell_magic"))
         except (SyntaxError, ValueError):
             return lines
-        if not isinstance(body, str):
+        if not isinstance(body, str) or asks_for_repeats(line):
             return lines
         start = f"get_ipython().run_cell_magic({_MAGIC!r}, {line!r}, None)\n"
         rows = body.splitlines(keepends=True)
@@ -69,6 +70,9 @@ class TreeRewriter(ast.NodeTransformer):
         if _arguments(body[-1], "run_line_magic"):
             # A bare `%llmprof` has shown its card, and must not show it again as a value.
             body[-1].value = _call(cell.discard.__name__, body[-1].value)
+        match _arguments(body[-1], "run_line_magic", "llmprof_compare"):
+            case [_, ast.Constant(str(names)) as line]:  # It is about to be shown as the value.
+                line.value = f"--quiet {names}"
         if tokens and (len(tokens) == len(body) or not isinstance(body[-1], ast.Expr)):
             body.append(ast.copy_location(ast.Expr(self._value_shown_by(body[-1])), body[-1]))
         for token in reversed(tokens):
@@ -87,14 +91,14 @@ class TreeRewriter(ast.NodeTransformer):
         return ast.Constant(None)
 
 
-def _arguments(statement: ast.stmt, method: str) -> list[ast.expr]:
+def _arguments(statement: ast.stmt, method: str, magic: str = _MAGIC) -> list[ast.expr]:
     """The arguments, if the statement calls our magic through `method`; else none."""
     match statement:
         case ast.Expr(
             ast.Call(
                 ast.Attribute(ast.Call(ast.Name("get_ipython")), attr), [ast.Constant(name), *_]
             ) as call
-        ) if (attr, name) == (method, _MAGIC):
+        ) if (attr, name) == (method, magic):
             return call.args
     return []
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from llmprof_magic.errors import LLMProfError, describe
-from llmprof_magic.notebook.options import Options, parse
+from llmprof_magic.comparison import Comparison
+from llmprof_magic.errors import LLMProfError, OptionError, describe
+from llmprof_magic.notebook.options import Options
 from llmprof_magic.profile import Profile
 from llmprof_magic.profiler import Profiler
 from llmprof_magic.views.output import TextOutput, output_here
@@ -16,28 +19,45 @@ from llmprof_magic.views.output import TextOutput, output_here
 RESULT_NAME = "llmprof_result"
 
 
+@contextlib.contextmanager
+def refusals(unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Our errors become one line and no traceback, `unless` the user's code raised them."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except LLMProfError as error:
+        if unless():
+            raise
+        raise UsageError(str(error)) from None
+
+
+def store(shell: Any, options: Options, result: Profile | Comparison) -> None:
+    """Leave a result in the user's variables, and in the files they asked for."""
+    name = options.name or RESULT_NAME
+    shell.user_ns.update({RESULT_NAME: result, name: result})
+    for path in options.save:
+        try:
+            result.save(path)
+        except Exception as error:
+            reason = error if isinstance(error, LLMProfError) else describe(error)
+            print(f"Not saved. {reason} The result is in `{name}`.", file=sys.stderr)
+
+
 class MagicRun(Profiler):
-    """Leaves its result in the user's variables, and in the files they asked for."""
+    """A single run of a cell or a statement."""
 
     def __init__(self, shell: Any, options: Options) -> None:
-        super().__init__(
-            label=options.name if options.label is None else options.label,
-            interval=options.interval,
-            gpus=options.gpu,
-            keep_text=not options.no_text,
-            reset_peaks=not options.no_reset_peaks,
-        )
+        super().__init__(**options.sampling)
         self._shell = shell
         self._options = options
 
     @classmethod
-    def started(cls, shell: Any, line: str) -> MagicRun:
-        """Start a run, or refuse the option line with one line and no traceback."""
-        try:
-            run = cls(shell, parse(line))
+    def started(cls, shell: Any, options: Options) -> MagicRun:
+        with refusals():
+            if options.repeats:
+                raise OptionError("Options that repeat a cell cannot come from a {variable}.")
+            run = cls(shell, options)
             run.start()
-        except LLMProfError as error:
-            raise UsageError(str(error)) from None
         return run
 
     def __enter__(self) -> MagicRun:
@@ -50,11 +70,4 @@ class MagicRun(Profiler):
         return None if self._options.quiet else output_here(live=not self._options.no_live)
 
     def _keep(self, profile: Profile) -> None:
-        name = self._options.name or RESULT_NAME
-        self._shell.user_ns.update({RESULT_NAME: profile, name: profile})
-        for path in self._options.save:
-            try:
-                profile.save(path)
-            except Exception as error:
-                reason = error if isinstance(error, LLMProfError) else describe(error)
-                print(f"Not saved. {reason} The result is in `{name}`.", file=sys.stderr)
+        store(self._shell, self._options, profile)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# A GPU's energy counter steps about every 100 ms, which is too coarse for a shorter window.
+SHORTEST_COUNTED_S = 1.0
+
 
 @dataclass
 class Counters:

@@ -61,6 +61,9 @@ METRICS = {
     )
 }
 
+_KEYS = list(METRICS)
+TOKEN_KEYS = tuple(_KEYS[_KEYS.index("requests") : _KEYS.index("overhead_cpu_s")])
+
 # What a sensor can be missing, in the order in which it is reported.
 QUANTITIES = {
     "vram": "VRAM",

@@ -28,6 +28,23 @@ class Span:
     counters: Counters = field(default_factory=Counters)
     kind: SpanKind = "user"
 
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
+
+
+@dataclass(slots=True)
+class Run:
+    """One finished repeat of a benchmark."""
+
+    start_s: float
+    duration_s: float
+    cpu_s: float | None = None
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
+
 
 class Progress(NamedTuple):
     """What the user's code has done by some moment of a run, unfinished work included."""
@@ -83,11 +100,23 @@ class Recording:
     missing: dict[str, Missing] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     environment: dict[str, Any] = field(default_factory=dict)
+    runs: list[Run] | None = None
+    """None where the whole window is the one run."""
+    warmup: Recording | None = None
+    load: Recording | None = None
+    """Of the model, where that was measured apart."""
+    interleaving: str | None = None
+    """Recordings that share this took turns: their runs pair up in order."""
 
     def check(self) -> None:
         """Raise `ValueError` if the parts contradict each other, as in an edited file."""
-        if self.wall_s < 0 or any(span.duration_s < 0 for span in self.spans):
+        stretches: list[Span | Run] = [*self.spans, *(self.runs or ())]
+        if self.wall_s < 0 or any(stretch.duration_s < 0 for stretch in stretches):
             raise ValueError("a duration is negative")
+        for aside in filter(None, [self.warmup, self.load]):
+            if aside.warmup or aside.load:
+                raise ValueError("a warm-up or load has one of its own")
+            aside.check()
         works: list[Call | Passes] = [*self.calls, *self.passes]
         for work in works:
             work.check()

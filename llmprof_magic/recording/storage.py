@@ -15,6 +15,7 @@ import numpy as np
 
 from llmprof_magic.errors import FileError
 from llmprof_magic.recording.inference import Reals, Wholes
+from llmprof_magic.recording.lineup import Lineup
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.recording.track import Floats, Track
 from llmprof_magic.recording.units import GIB
@@ -24,6 +25,13 @@ FORMAT = "llmprof-magic"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = GIB
 
+Result = Recording | Lineup
+# By the kind that a file names: its class, and the key that holds it.
+_KINDS: dict[str, tuple[type[Recording] | type[Lineup], str]] = {
+    "profile": (Recording, "recording"),
+    "comparison": (Lineup, "lineup"),
+}
+
 
 @dataclass
 class _StoredTrack:
@@ -32,41 +40,43 @@ class _StoredTrack:
     columns: dict[str, list[float | None]]
 
 
-def to_document(recording: Recording) -> dict[str, Any]:
+def to_document(result: Result) -> dict[str, Any]:
+    kind = next(kind for kind, (shape, _) in _KINDS.items() if isinstance(result, shape))
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "kind": "profile",
+        "kind": kind,
         "written_by": __version__,
-        "recording": msgspec.to_builtins(recording, enc_hook=_encode),
+        _KINDS[kind][1]: msgspec.to_builtins(result, enc_hook=_encode),
     }
 
 
-def from_document(document: Any) -> Recording:
+def from_document(document: Any) -> Result:
     _check_header(document)
-    recording = msgspec.convert(document.get("recording"), Recording, dec_hook=_decode)
-    recording.check()
-    return recording
+    shape, key = _KINDS[document["kind"]]
+    result = msgspec.convert(document.get(key), shape, dec_hook=_decode)
+    result.check()
+    return result
 
 
-def encode(recording: Recording, summary: Mapping[str, float | None]) -> bytes:
-    """Strict JSON. The summary is for other programs: loading derives it afresh."""
-    document = to_document(recording) | {"summary": dict(summary)}
+def encode(result: Result, figures: Mapping[str, Any]) -> bytes:
+    """Strict JSON. The figures are for other programs: loading derives them afresh."""
+    document = to_document(result) | dict(figures)
     content = json.dumps(document, allow_nan=False, separators=(",", ":")).encode() + b"\n"
     if len(content) > MAX_FILE_BYTES:
         raise FileError("This result is over 1 GiB as JSON and could not be loaded; save a CSV.")
     return content
 
 
-def read(path: Path) -> Recording:
-    """Load a saved recording, or raise `FileError` with the reason."""
+def read(path: Path) -> Result:
+    """Load a saved result, or raise `FileError` with the reason."""
     try:
         return from_document(_parse(_read_bytes(path)))
     except OSError as error:
         raise FileError(f"Cannot load {path}: {error.strerror or error}.") from None
     except FileError as error:
         raise FileError(f"Cannot load {path}: {error}.") from None
-    except (msgspec.ValidationError, ValueError, OverflowError) as error:
+    except (msgspec.ValidationError, ValueError, OverflowError, RecursionError) as error:
         raise FileError(f"Cannot load {path}: it is damaged ({error}).") from None
 
 
@@ -112,7 +122,7 @@ def _check_header(document: Any) -> None:
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade llmprof-magic"
         )
-    if document.get("kind") != "profile":
+    if document.get("kind") not in list(_KINDS):
         raise FileError("it holds a kind of result that is newer than this release; upgrade")
 
 

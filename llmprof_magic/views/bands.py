@@ -46,7 +46,7 @@ def _spans(progress: Progress, palette: Sequence[str]) -> Iterator[Band]:
         if span.kind == "user":
             colour = colours.setdefault(span.name, palette[len(colours) % len(palette)])
             name = " ".join(span.name[:_LONGEST_NAME].split())
-            yield Band(name, span.start_s, span.start_s + span.duration_s, colour)
+            yield Band(name, span.start_s, span.end_s, colour)
 
 
 def _phases(progress: Progress, end_s: float) -> Iterator[Band]:

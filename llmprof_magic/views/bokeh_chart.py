@@ -16,8 +16,8 @@ from llmprof_magic.views.assets import asset
 from llmprof_magic.views.chart import GREY, LIMIT_DASHES, Chart
 from llmprof_magic.views.frames import frame_of
 
-_FONT = "system-ui, sans-serif"
-_INK = "#6f6f6f"
+FONT = "system-ui, sans-serif"
+INK = "#6f6f6f"
 
 
 def layout_of(chart: Chart) -> models.Column:
@@ -53,11 +53,11 @@ def _source(name: str, columns: str) -> models.ColumnDataSource:
     return models.ColumnDataSource(data={column: [] for column in columns.split()}, name=name)
 
 
-def _text(prefix: str, size_px: int) -> dict[str, Any]:
+def text_style(prefix: str, size_px: int) -> dict[str, Any]:
     return {
-        f"{prefix}text_font": _FONT,
+        f"{prefix}text_font": FONT,
         f"{prefix}text_font_size": f"{size_px}px",
-        f"{prefix}text_color": _INK,
+        f"{prefix}text_color": INK,
     }
 
 
@@ -66,7 +66,7 @@ def _figure(x_range: models.Range1d) -> Any:
         name="figure",
         x_range=x_range,
         y_range=models.Range1d(start=0, end=1, name="y_range"),
-        title=Title(name="title", text="", standoff=3, **_text("", 13)),
+        title=Title(name="title", text="", standoff=3, **text_style("", 13)),
         sizing_mode="stretch_width",
         frame_height=80,
         min_border_left=48,
@@ -100,8 +100,8 @@ def _add_axes(figure: Any) -> None:
             major_tick_out=0,
             axis_label_text_font_style="normal",
             axis_label_standoff=4,
-            **_text("major_label_", 12),
-            **_text("axis_label_", 12),
+            **text_style("major_label_", 12),
+            **text_style("axis_label_", 12),
         )
         figure.add_layout(axis, side)
         grid = models.Grid(
@@ -120,8 +120,8 @@ def _add_glyphs(figure: Any) -> None:
     figure.add_glyph(bands, shading)
     middle = models.CustomJSTransform(v_func="return xs.map((x) => x + 0.42)")
     names = models.Text(x="start_s", y=transform("bottom", middle), text="text", x_offset=4)
-    names.update(text_baseline="middle", text_font={"value": _FONT})
-    names.update(text_font_size="12px", text_color=_INK)
+    names.update(text_baseline="middle", text_font={"value": FONT})
+    names.update(text_font_size="12px", text_color=INK)
     figure.add_glyph(bands, names)
     limit = models.HSpan(y="value", line_color=GREY, line_dash=list(LIMIT_DASHES))
     figure.add_glyph(_source("limits", "value"), limit)
@@ -148,7 +148,7 @@ def _add_glyphs(figure: Any) -> None:
         glyph_width=20,
         glyph_height=14,
         label_height=14,
-        **_text("label_", 12),
+        **text_style("label_", 12),
     )
     legend.update(padding=0)
     figure.add_layout(legend, "above")

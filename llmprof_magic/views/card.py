@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import base64
 import json
-from typing import Any
 
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.notes import caveats, missing_lines
 from llmprof_magic.views import headline, markup
 from llmprof_magic.views.chart import Chart
 from llmprof_magic.views.frames import frame_of
+from llmprof_magic.views.markup import Bundle
 from llmprof_magic.views.panels import chart_of
 from llmprof_magic.views.picture import WIDTH, card_pictures
 from llmprof_magic.views.runtime import ELEMENT_TAG, pack
 from llmprof_magic.views.text import text_of
 
 # A cell may add 150 kB to a saved notebook; the rest is for the widget's state.
-_MOST_BYTES = 135_000
+MOST_BYTES = 135_000
 # Points in a line and the picture's scale, tried in turn until the card fits.
 _QUALITIES = ((600, 1.5), (300, 1.25), (150, 1.0), (50, 0.75), (16, 0.5))
 _MOST_NOTES = 12
-
-Bundle = tuple[dict[str, Any], dict[str, Any]]
 
 
 def bundle_of(analysis: Analysis) -> Bundle:
@@ -36,7 +34,7 @@ def bundle_of(analysis: Analysis) -> Bundle:
             "image/png": base64.b64encode(pictures.whole).decode(),
             "text/plain": text,
         }
-        if len(json.dumps(data)) <= _MOST_BYTES:
+        if len(json.dumps(data)) <= MOST_BYTES:
             break
     return data, {"image/png": {"width": WIDTH, "height": pictures.height}}
 

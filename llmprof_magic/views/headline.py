@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.gpu import SHORTEST_COUNTED_S
 from llmprof_magic.analysis.tokens import timed
+from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.metrics import METRICS
 from llmprof_magic.recording.model import Progress, Recording
 from llmprof_magic.recording.units import counted, show
@@ -23,6 +23,8 @@ _FIGURES = {
     "tpot_s": "p95 gap {itl_p95_s}",
     "forward_latency_s": "median of {forward_calls}",
     "gpu_energy_per_token_j": "",
+    "latency_s": "{requests_per_s} finished",
+    "run_wall_s": "median of {runs} runs",
     "wall_s": "",
     "vram_peak_bytes": "{vram_peak_pct} of capacity",
     "torch_peak_bytes": "",
@@ -59,6 +61,10 @@ def tiles(analysis: Analysis) -> list[Tile]:
     details = _FIGURES | (_ON_SEVERAL_CARDS if len(analysis.gpu.cards) > 1 else {})
     if (summary["requests"] or 0) > 1:
         details["ttft_s"] = "median of {requests} requests"
+    else:
+        del details["latency_s"]
+    if (summary["runs"] or 0) < 2:
+        del details["run_wall_s"]
     keys = [key for key in details if key in shown]
     if lead := [key for key in keys if key in list(_FIGURES)[:4]]:
         on_gpu = any(model.device != "cpu" for model in analysis.recording.models)

@@ -8,11 +8,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import Any
 
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.views import headline
 from llmprof_magic.views.chart import RED
 from llmprof_magic.views.headline import Tile
+
+# An output's forms by MIME type, and their metadata.
+Bundle = tuple[dict[str, Any], dict[str, Any]]
 
 _FAINT = "opacity:0.72"
 FRAME_STYLE = "max-width:980px;font-family:system-ui,sans-serif;font-size:13px;line-height:1.35"
@@ -47,9 +51,17 @@ def head(recording: Recording, state: str, tiles: Iterable[Tile]) -> str:
     )
 
 
+def title(words: str) -> str:
+    return f'<div style="margin:4px 0"><b style="font-size:15px">{text(words, 200)}</b></div>'
+
+
+class Strong(str):
+    """A table's cell that is bold."""
+
+
 def lines(sentences: Iterable[str]) -> str:
     style = f"font-size:12px;margin:2px 0;{_FAINT}"
-    return "".join(f'<div style="{style}">{text(sentence)}</div>' for sentence in sentences)
+    return "".join(f'<div style="{style}">{text(sentence, 600)}</div>' for sentence in sentences)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
@@ -59,7 +71,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -
         return "<tr>{}</tr>".format(
             "".join(
                 f'<{tag} style="padding:2px 10px;text-align:{"left" if i < left else "right"}">'
-                f"{text(cell)}</{tag}>"
+                f"{f'<b>{text(cell)}</b>' if isinstance(cell, Strong) else text(cell)}</{tag}>"
                 for i, cell in enumerate(cells)
             )
         )

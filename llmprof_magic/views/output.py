@@ -7,12 +7,15 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from llmprof_magic.analysis.contrast import Contrast
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.notes import missing_lines
 from llmprof_magic.recording.model import Progress, Recording
 from llmprof_magic.views import headline, markup
+from llmprof_magic.views.comparison import table
 from llmprof_magic.views.frames import frame_of
-from llmprof_magic.views.panels import ChartMaker
+from llmprof_magic.views.markup import Bundle
+from llmprof_magic.views.panels import ChartMaker, chart_of
 from llmprof_magic.views.text import text_of
 
 # The browser is the profiler's largest cost, so redraws are rationed: none for a short cell,
@@ -35,8 +38,8 @@ class TextOutput:
         """Show the run so far. Returns the seconds until the next redraw."""
         raise NotImplementedError
 
-    def close(self, analysis: Analysis) -> None:
-        print(text_of(analysis))
+    def close(self, result: Analysis | Contrast) -> None:
+        print(_text(result))
 
     def abandon(self) -> None:
         """The run did not start after all."""
@@ -60,14 +63,23 @@ class NotebookOutput(TextOutput):
         if not self.live:
             return
         self._maker = ChartMaker(recording, _LIVE_POINTS)
-        self._widget = self._new_widget(self._head(recording.whole()))
+        self.show_widget(self._head(recording.whole()), f"Profiling {headline.title(recording)}…")
+
+    def show_widget(self, head: str, instead: str) -> None:
+        self._widget = self._new_widget(head)
         view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        data = {
-            "application/vnd.jupyter.widget-view+json": view,
-            "text/plain": f"Profiling {headline.title(recording)}…",
-        }
+        data = {"application/vnd.jupyter.widget-view+json": view, "text/plain": instead}
         self._publisher.publish(data, transient=self._display)
         self._publisher.register_hook(self._watch_for_clearing)
+
+    def say(self, head: str) -> None:
+        """Replace what stands above the chart, and leave the chart alone."""
+        if self._widget:
+            self._widget.send({"head": head})
+
+    def catch_up(self, recording: Recording) -> None:
+        if self._widget:
+            self._widget.send({"frame": frame_of(chart_of(recording, _LIVE_POINTS))})
 
     def _watch_for_clearing(self, message: dict[str, Any]) -> dict[str, Any]:
         self._cleared |= message["msg_type"] == "clear_output"
@@ -86,17 +98,16 @@ class NotebookOutput(TextOutput):
         idle_cores = (self._recording.cpu_limit_cores or 1) * (1 - load_pct / 100)
         return _REDRAW_S if idle_cores >= 1.5 else _BUSY_REDRAW_S if idle_cores < 0.5 else 0.5
 
-    def close(self, analysis: Analysis) -> None:
-        bundle: tuple[dict[str, Any], dict[str, Any]] = ({"text/plain": text_of(analysis)}, {})
+    def close(self, result: Analysis | Contrast) -> None:
+        bundle: Bundle = ({"text/plain": _text(result)}, {})
         try:
-            from llmprof_magic.views.card import bundle_of
-
-            bundle = bundle_of(analysis)
+            bundle = _card(result)
         finally:  # Whatever happens, no widget is left in the notebook.
             self._replace_widget(*bundle)
 
     def abandon(self) -> None:
-        self._replace_widget({"text/plain": ""}, {})
+        if self._widget:
+            self._replace_widget({"text/plain": ""}, {})
 
     def _replace_widget(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         publisher = self._publisher
@@ -110,7 +121,7 @@ class NotebookOutput(TextOutput):
         (self._widget or self._new_widget("")).finish()
 
 
-def _notebook_shell() -> Any:
+def notebook_shell() -> Any:
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     # Only a kernel's publisher has hooks. A terminal's has none, nor has that of %%capture.
@@ -118,16 +129,34 @@ def _notebook_shell() -> Any:
 
 
 def output_here(*, live: bool) -> TextOutput:
-    shell = _notebook_shell()
+    shell = notebook_shell()
     return NotebookOutput(shell, live=live) if shell else TextOutput()
 
 
-def shown_value(analysis: Analysis) -> Any:
-    """The card of a result that is a cell's value, as a MIME bundle."""
-    if _notebook_shell() is None:
-        return {"text/plain": text_of(analysis)}
-    from llmprof_magic.views.card import bundle_of
+def _text(result: Analysis | Contrast) -> str:
+    return text_of(result) if isinstance(result, Analysis) else table.text_of(result)
+
+
+def _card(result: Analysis | Contrast) -> Bundle:
+    from llmprof_magic.views import card
+    from llmprof_magic.views.comparison import card as comparison_card
+
+    if isinstance(result, Analysis):
+        return card.bundle_of(result)
+    return comparison_card.bundle_of(result)
+
+
+def bring_runtime() -> None:
+    """A widget that is never displayed brings the code that makes charts interactive."""
     from llmprof_magic.views.widget import LiveWidget
 
-    LiveWidget("").finish()  # Never displayed: it brings the code that makes the chart interactive.
-    return bundle_of(analysis)
+    if notebook_shell():
+        LiveWidget("").finish()
+
+
+def shown_value(result: Analysis | Contrast) -> Any:
+    """The card of a result that is a cell's value, as a MIME bundle."""
+    if notebook_shell() is None:
+        return {"text/plain": _text(result)}
+    bring_runtime()
+    return _card(result)

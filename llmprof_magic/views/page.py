@@ -8,6 +8,7 @@ from html import escape
 from typing import Any
 
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.runs import run_rows
 from llmprof_magic.recording.metrics import METRICS
 from llmprof_magic.recording.units import UNKNOWN, scale_for, show
 from llmprof_magic.views import headline, markup
@@ -40,23 +41,30 @@ def page_of(analysis: Analysis) -> str:
     facts = [(key, _cell(key, value)) for key, value in environment.items() if value]
     sections = {
         "Summary": markup.table(("figure", "key", "value"), figures, left=2),
-        "GPUs": _records([card.row() for card in analysis.cards]),
-        "Requests": _records(analysis.request_rows),
-        "Spans": _records(analysis.span_rows),
+        "GPUs": records([card.row() for card in analysis.cards]),
+        "Runs": records(run_rows(analysis)) if recording.runs else "",
+        "Requests": records(analysis.request_rows),
+        "Spans": records(analysis.span_rows),
         "Environment": markup.table(("key", "value"), facts, left=2),
     }
+    card = html_of(analysis, chart, card_pictures(analysis, chart, 2).chart)
+    return document(recording.label, card, sections)
+
+
+def document(title: str, card: str, sections: Mapping[str, str]) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(headline.title(recording))}</title><style>{_STYLE}</style></head><body>"
-        + html_of(analysis, chart, card_pictures(analysis, chart, 2).chart)
+        f"<title>{escape(headline.printable(title, 120))}</title>"
+        f"<style>{_STYLE}</style></head><body>"
+        + card
         + "".join(f"<section><h2>{k}</h2>{html}</section>" for k, html in sections.items() if html)
         + f'<script type="module">{asset("loader.js")}install({json.dumps(runtime())});</script>'
         + "</body></html>\n"
     )
 
 
-def _records(rows: Sequence[Mapping[str, Any]]) -> str:
+def records(rows: Sequence[Mapping[str, Any]]) -> str:
     if not rows:
         return ""
     keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
@@ -68,6 +76,8 @@ def _records(rows: Sequence[Mapping[str, Any]]) -> str:
 def _cell(key: str, value: Any) -> str:
     if isinstance(value, int | float) and scale_for(key, value):
         return show(key, value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return UNKNOWN if value is None else str(value)

@@ -29,7 +29,7 @@ _LEFT, _RIGHT = 48, 16
 _TILES_ACROSS = 5
 _ROW = 20
 # About as legible on black as on white, for a picture that cannot know the page's theme.
-_NEUTRAL_INK = "#7a7a7a"
+NEUTRAL_INK = "#7a7a7a"
 
 
 class CardPictures(NamedTuple):
@@ -42,7 +42,7 @@ class CardPictures(NamedTuple):
 
 def file_picture(analysis: Analysis, chart: Chart, suffix: str) -> bytes:
     """A PNG or SVG on white, with the figures and notes."""
-    with _own_style():
+    with own_style():
         sheet = _Sheet(analysis, chart, ink="#222222", notes=True)
         content = io.BytesIO()
         sheet.figure.savefig(content, format=suffix, dpi=144, facecolor="white")
@@ -51,24 +51,29 @@ def file_picture(analysis: Analysis, chart: Chart, suffix: str) -> bytes:
 
 def card_pictures(analysis: Analysis, chart: Chart, scale: float) -> CardPictures:
     """Small transparent PNGs, both cut from one drawing."""
-    with _own_style():
-        sheet = _Sheet(analysis, chart, ink=_NEUTRAL_INK, notes=False)
-        sheet.figure.set(dpi=72 * scale, facecolor="none")
-        canvas: Any = FigureCanvasAgg(sheet.figure)
-        pixels, size = canvas.print_to_buffer()
-    image = Image.frombytes("RGBA", size, pixels).quantize(48, Image.Quantize.FASTOCTREE)
+    with own_style():
+        sheet = _Sheet(analysis, chart, ink=NEUTRAL_INK, notes=False)
+        image = few_colours(sheet.figure, scale)
     panels = image.crop((0, round(sheet.chart_top * scale), image.width, image.height))
-    return CardPictures(_png(image), _png(panels), sheet.height)
+    return CardPictures(png(image), png(panels), sheet.height)
 
 
-def _png(image: Image.Image) -> bytes:
+def few_colours(figure: Figure, scale: float) -> Image.Image:
+    """Transparent, and a third of the size of a full-colour picture."""
+    figure.set(dpi=72 * scale, facecolor="none")
+    canvas: Any = FigureCanvasAgg(figure)
+    pixels, size = canvas.print_to_buffer()
+    return Image.frombytes("RGBA", size, pixels).quantize(48, Image.Quantize.FASTOCTREE)
+
+
+def png(image: Image.Image) -> bytes:
     content = io.BytesIO()
     image.save(content, format="png")
     return content.getvalue()
 
 
 @contextmanager
-def _own_style() -> Iterator[None]:
+def own_style() -> Iterator[None]:
     style: Any = {
         k: v for k, v in mpl.rcParamsDefault.items() if k not in ("backend", "interactive")
     }

@@ -13,6 +13,7 @@ from llmprof_magic.views.frames import FRAME_VERSION
 
 # A card in an older notebook, whose frames this code cannot draw, stays a picture.
 ELEMENT_TAG = f"llmprof-chart-v{FRAME_VERSION}"
+SHEET_TAG = f"{ELEMENT_TAG}-sheet"
 
 
 def pack(text: str) -> str:
@@ -29,6 +30,7 @@ def runtime() -> dict[str, str]:
     library = Path(bokeh.__file__).parent / "server/static/js/bokeh.min.js"
     code = (
         f"{library.read_text(encoding='utf-8')}\n;"
-        f"const template = {json.dumps(template())};\n{asset('chart.js')}"
+        f"const template = {json.dumps(template())};\n{asset('chart.js')}{asset('sheet.js')}"
+        "return Bokeh;"
     )
     return {"tag": ELEMENT_TAG, "packed": pack(code)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llmprof_magic.analysis.figures import Analysis
@@ -21,9 +21,19 @@ class _Slice(NamedTuple):
     details: dict[str, Any]
 
 
-def trace_of(analysis: Analysis) -> bytes:
-    recording = analysis.recording
-    events = [_name("process", 0, recording.label)]
+def trace_of(analyses: Mapping[str, Analysis]) -> bytes:
+    """Each run is a process of the trace, under its label."""
+    events = [
+        event | {"pid": number}
+        for number, (label, analysis) in enumerate(analyses.items(), 1)
+        for event in _events(label, analysis)
+    ]
+    document = {"traceEvents": events, "displayTimeUnit": "ms"}
+    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _events(label: str, analysis: Analysis) -> list[Event]:
+    events = [_name("process", 0, label)]
     groups = {"span": _spans, "request": _requests, "step": _steps}
     lanes = 0
     for category, slices_of in groups.items():
@@ -34,11 +44,9 @@ def trace_of(analysis: Analysis) -> bytes:
                 events.append(_name("thread", lanes, f"{category}s"))
             start, end = _microseconds(piece.start_s), _microseconds(piece.end_s)
             details = {k: v for k, v in piece.details.items() if v is not None and v == v}
-            event = {"ph": "X", "cat": category, "name": piece.name, "pid": 1, "tid": first + lane}
+            event = {"ph": "X", "cat": category, "name": piece.name, "tid": first + lane}
             events.append(event | {"ts": start, "dur": end - start, "args": details})
-    events += _counters(analysis)
-    document = {"traceEvents": events, "displayTimeUnit": "ms"}
-    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+    return [*events, *_counters(analysis)]
 
 
 def _microseconds(seconds: float) -> int:
@@ -46,7 +54,7 @@ def _microseconds(seconds: float) -> int:
 
 
 def _name(kind: str, lane: int, name: str) -> Event:
-    return {"ph": "M", "name": f"{kind}_name", "pid": 1, "tid": lane, "args": {"name": name}}
+    return {"ph": "M", "name": f"{kind}_name", "tid": lane, "args": {"name": name}}
 
 
 def _in_lanes(slices: Iterable[_Slice]) -> Iterator[tuple[int, _Slice]]:
@@ -86,4 +94,4 @@ def _counters(analysis: Analysis) -> Iterator[Event]:
         for name in filter(is_curve, track.names):
             for t_s, value in zip(*(c.tolist() for c in recording.readings(name)), strict=True):
                 at = _microseconds(t_s)
-                yield {"ph": "C", "name": name, "pid": 1, "ts": at, "args": {"value": value}}
+                yield {"ph": "C", "name": name, "ts": at, "args": {"value": value}}

@@ -42,12 +42,13 @@ def test_it_works_from_a_wheel_and_from_a_git_url(tmp_path):
     run(git, *identity, "commit", "-m", "Test", cwd=source)
 
     run(sys.executable, "-m", "venv", "env")
-    python = next((tmp_path / "env").glob("*/python*")).with_name("python")
+    python = tmp_path / "env" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     run(python, "-m", "pip", "wheel", "--no-deps", source)
     (wheel,) = tmp_path.glob("*.whl")
     for requirement in (wheel, f"git+{source.as_uri()}"):
         run(python, "-m", "pip", "install", "--no-compile", requirement)
         assert run(python, "-c", PROGRAM).splitlines()[-1] == "ok"
+        assert "Peak RAM" in run(python.with_name("llmprof"), "report", "r.json")
         assert "llmprof-card" in (tmp_path / "r.html").read_text(encoding="utf-8")
         run(python, "-m", "pip", "uninstall", "--yes", "llmprof-magic")
         (tmp_path / "r.html").unlink()

@@ -1,5 +1,6 @@
 """JupyterLab on loopback, and a notebook in it as a user would drive it."""
 
+import ast
 import contextlib
 import json
 import secrets
@@ -17,6 +18,7 @@ import nbformat
 from support.tools import clean_environment
 
 CHART = "llmprof-chart-v1"
+SHEET = f"{CHART}-sheet"
 # The number of points in each panel's first line, read from Bokeh's own data.
 POINTS = """(chart) => Object.fromEntries(
     [...chart.panels ?? []].map(([key, {parts}]) => [key, parts.get("lines").data.t_s[0]?.length]))
@@ -109,6 +111,15 @@ class Notebook:
 
     def run_all(self):
         self.command("notebook:run-all-cells")
+
+    def evaluate(self, expression):
+        """In the notebook's kernel, as another cell would."""
+        ask = f"""async (it) => {{
+            const {{kernel}} = {_PANEL}.sessionContext.session;
+            const reply = await kernel.requestExecute({{code: "", user_expressions: {{it}}}}).done;
+            return reply.content.user_expressions.it;
+        }}"""
+        return ast.literal_eval(self.page.evaluate(ask, expression)["data"]["text/plain"])
 
     def wait_for(self, selector):
         found = self.page.locator(selector).last

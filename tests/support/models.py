@@ -1,7 +1,10 @@
 """Real transformers models: tiny random ones, and those from the hub. Also things to plant."""
 
+import dataclasses
 import functools
 import inspect
+import os
+import signal
 import time
 
 import torch
@@ -106,3 +109,26 @@ def profiled(function, *args, **kwargs):
 
 def counts(profile):
     return list(zip(profile.requests.prompt_tokens, profile.requests.output_tokens, strict=True))
+
+
+def saved_tiny(folder):
+    """A folder that `from_pretrained` takes, with GPT-2's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
+    tokenizer.save_pretrained(folder)
+    tiny(vocab_size=len(tokenizer)).save_pretrained(folder)
+    return folder
+
+
+@dataclasses.dataclass
+class Fatal:
+    """A logits processor that kills its process at one batch size, and raises at another."""
+
+    killed_at: int
+    raises_at: int
+
+    def __call__(self, input_ids, scores):
+        if len(scores) == self.killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if len(scores) == self.raises_at:
+            raise torch.OutOfMemoryError
+        return scores

@@ -4,7 +4,7 @@ import numpy as np
 
 from llmprof_magic import Profile
 from llmprof_magic.recording.counters import Counters
-from llmprof_magic.recording.model import Gpu, Recording, Span
+from llmprof_magic.recording.model import Gpu, Recording, Run, Span
 from llmprof_magic.recording.track import Track
 from support.loads import GIB
 
@@ -50,3 +50,12 @@ def assert_same(first, second):
         if isinstance(member, property):
             a, b = getattr(first, name), getattr(second, name)
             assert a.equals(b) if hasattr(a, "equals") else a == b, name
+
+
+def timed_profile(lengths_s, paired=False, label="run", **environment):
+    """A benchmark whose runs took these times."""
+    ends_s = np.cumsum(lengths_s).tolist()
+    runs = [Run(end - float(s), float(s)) for end, s in zip(ends_s, lengths_s, strict=True)]
+    recording = Recording(label, "", "ok", ends_s[-1], runs=runs, environment=environment)
+    recording.interleaving = "together" if paired else None
+    return Profile(recording)

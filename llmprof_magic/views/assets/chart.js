@@ -9,26 +9,16 @@ function withNaN(value) {
   return Array.isArray(value) ? value.map(withNaN) : (value ?? NaN);
 }
 
-/** One Bokeh document, holding one panel. */
-class Panel {
+/** One Bokeh document, and where it is drawn. */
+class Drawing {
   box = document.createElement("div");
-  doc = Bokeh.require("document").Document.from_json(structuredClone(template.doc));
-  parts = new Map([...this.doc.all_models].map((model) => [model.name, model]));
-  range = this.parts.get("x_range");
-  applied = new Map();
+
+  constructor(json) {
+    this.doc = Bokeh.require("document").Document.from_json(json);
+  }
 
   async render() {
     this.views ??= await Bokeh.embed.add_document_standalone(this.doc, this.box);
-  }
-
-  apply(patch) {
-    for (const [name, properties] of Object.entries(patch)) {
-      const text = JSON.stringify(properties);
-      if (this.applied.get(name) === text) continue;
-      this.applied.set(name, text);
-      const columns = Object.entries(properties.data ?? {}).map(([key, v]) => [key, withNaN(v)]);
-      this.parts.get(name).setv(properties.data ? { data: Object.fromEntries(columns) } : properties);
-    }
   }
 
   /** @param {string} ink The page's text colour. */
@@ -47,6 +37,26 @@ class Panel {
     this.doc.clear();
     Bokeh.documents.splice(Bokeh.documents.indexOf(this.doc) >>> 0, 1);
     this.box.remove();
+  }
+}
+
+class Panel extends Drawing {
+  parts = new Map([...this.doc.all_models].map((model) => [model.name, model]));
+  range = this.parts.get("x_range");
+  applied = new Map();
+
+  constructor() {
+    super(structuredClone(template.doc));
+  }
+
+  apply(patch) {
+    for (const [name, properties] of Object.entries(patch)) {
+      const text = JSON.stringify(properties);
+      if (this.applied.get(name) === text) continue;
+      this.applied.set(name, text);
+      const columns = Object.entries(properties.data ?? {}).map(([key, v]) => [key, withNaN(v)]);
+      this.parts.get(name).setv(properties.data ? { data: Object.fromEntries(columns) } : properties);
+    }
   }
 }
 
@@ -81,6 +91,10 @@ class Chart extends HTMLElement {
     if (!this.#busy) this.#dispose();
   }
 
+  get packed() {
+    return this.dataset.frame;
+  }
+
   show(frame) {
     this.#frame = frame;
     this.#draw();
@@ -91,11 +105,14 @@ class Chart extends HTMLElement {
     if (this.#busy) return;
     this.#busy = true;
     try {
-      if (this.#visible && this.dataset.frame) {
-        this.#frame ??= JSON.parse(await unpack(this.dataset.frame));
+      if (this.#visible && this.packed) {
+        this.#frame ??= JSON.parse(await unpack(this.packed));
       }
       while (this.#visible && this.#frame !== this.#drawn) {
-        await this.#apply((this.#drawn = this.#frame));
+        this.apply((this.#drawn = this.#frame));
+        this.#tint();
+        await Promise.all([...this.panels.values()].map((panel) => panel.render()));
+        this.#showPicture(false);
         await new Promise(requestAnimationFrame);
       }
     } finally {
@@ -104,7 +121,7 @@ class Chart extends HTMLElement {
     }
   }
 
-  async #apply({ end_s, panels }) {
+  apply({ end_s, panels }) {
     const keys = Object.keys(panels);
     for (const [key, panel] of this.panels) {
       if (key in panels) continue;
@@ -124,9 +141,6 @@ class Chart extends HTMLElement {
       panel.range.setv({ bounds: [0, end_s] });
     }
     this.#zoom(view);
-    this.#tint();
-    await Promise.all([...this.panels.values()].map((panel) => panel.render()));
-    this.#showPicture(false);
   }
 
   #add(key, order) {
@@ -163,4 +177,3 @@ class Chart extends HTMLElement {
 }
 
 customElements.define(tag, Chart);
-return Bokeh;

@@ -1,13 +1,14 @@
 // Follows loader.js. The kernel answers nothing while a cell runs, so it pushes whole frames.
 export default () => {
-  let runtime, frame;
+  let runtime, frame, heading;
   const views = new Set();
   return {
     // Messages can come before any view exists, so they are kept here.
     initialize({ model }) {
       model.on("msg:custom", (message) => {
         if (message.runtime) runtime = message.runtime;
-        if (message.frame) frame = message;
+        frame = message.frame ?? frame;
+        heading = message.head ?? heading;
         if (message.done) install(runtime).finally(() => model.send({ closed: true }));
         else views.forEach((draw) => draw());
       });
@@ -19,11 +20,11 @@ export default () => {
       el.append(head);
       let chart;
       const draw = async () => {
+        if (heading) head.innerHTML = heading;
         if (!frame) return;
-        head.innerHTML = frame.head;
         await install(runtime);
         chart ??= el.appendChild(document.createElement(runtime.tag));
-        chart.show(frame.frame);
+        chart.show(frame);
       };
       views.add(draw);
       draw();

@@ -28,7 +28,7 @@ def report() -> str:
         session.begin()
         time.sleep(0.25)
         exact = session.can_reset_ram_mark
-        session.end("ok")
+        session.end()
     finally:
         session.release()
     checks = [*_host(session.recording, exact), *_gpus(session.recording), _torch()]

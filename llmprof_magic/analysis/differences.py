@@ -1,0 +1,118 @@
+"""Sentences on why a comparison's rows may not be like for like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from llmprof_magic.analysis.contrast import Contrast, Entry
+from llmprof_magic.analysis.runs import RUN_KEYS
+from llmprof_magic.recording.metrics import METRICS
+from llmprof_magic.recording.units import listed
+
+_HARDWARE = {
+    "host": "host",
+    "cpu": "CPU",
+    "cpu_limit_cores": "cores",
+    "gpus": "GPUs",
+    "device": "device",
+    "torch_threads": "torch's threads",
+}
+_MOST_NAMED = 4
+
+
+def comparison_notes(contrast: Contrast) -> list[str]:
+    rows = contrast.counted
+    return [
+        *contrast.lineup.notes,
+        *_failures(contrast),
+        *_hardware(rows),
+        *_counts(rows),
+        *_texts(rows),
+        *_statistics(contrast),
+    ]
+
+
+def _some(words: Sequence[str]) -> str:
+    rest = [f"{len(words) - _MOST_NAMED} more"] if len(words) > _MOST_NAMED else []
+    return listed([*(f"“{w}”" if "," in w else w for w in words[:_MOST_NAMED]), *rest])
+
+
+def _failures(contrast: Contrast) -> Iterator[str]:
+    by_cause: dict[str, list[str]] = {}
+    for entry in contrast.entries:
+        if not entry.counts:
+            cause = entry.recording.error or entry.recording.status
+            by_cause.setdefault(cause, []).append(entry.label)
+    for cause, labels in by_cause.items():
+        yield f"No figures for {_some(labels)}: {cause.rstrip('.')}."
+    if contrast.baseline and contrast.baseline is not contrast.entries[0]:
+        yield f"The baseline is {contrast.baseline.label}, the first row with a figure."
+
+
+def _hardware(rows: Sequence[Entry]) -> Iterator[str]:
+    parts = []
+    for key, name in _HARDWARE.items():
+        found = [entry.recording.environment.get(key) for entry in rows]
+        texts = [" + ".join(map(str, v)) or "none" if isinstance(v, list) else v for v in found]
+        if len(values := list(dict.fromkeys(str(v) for v in texts if v is not None))) > 1:
+            parts.append(f"{name} ({_some(values)})")
+    if parts:
+        yield f"Rows differ in hardware: {'; '.join(parts)}."
+
+
+def _counts(rows: Sequence[Entry]) -> Iterator[str]:
+    parts = []
+    for key, per, name in (
+        ("prompt_tokens", "requests", "prompt tokens a request"),
+        ("output_tokens", "requests", "output tokens a request"),
+        ("requests", "runs", "requests a run"),
+    ):
+        means = [
+            count / among
+            for entry in rows
+            if (count := entry.figures[key]) and (among := entry.figures[per])
+        ]
+        if means and max(means) > 1.001 * min(means):
+            parts.append(f"{round(min(means), 1):,g} to {round(max(means), 1):,g} {name}")
+    if parts:
+        yield f"Rows differ in token counts: {listed(parts)}."
+
+
+def _texts(rows: Sequence[Entry]) -> Iterator[str]:
+    """Compares first runs, as far as the shortest sequence goes."""
+    outputs = {
+        entry.label: [
+            tuple(request.token_ids)
+            for call in entry.recording.calls
+            if entry.analysis.run_at(call.start_s) == 0
+            for request in call.requests
+            if request.token_ids
+        ]
+        for entry in rows
+    }
+    length = min((len(ids) for each in outputs.values() for ids in each), default=0)
+    starts = {label: {ids[:length] for ids in each} for label, each in outputs.items() if each}
+    if starts:
+        (first, theirs), *others = starts.items()
+        # A larger batch may hold more prompts, and so more texts.
+        if odd := [label for label, own in others if not (own <= theirs or theirs <= own)]:
+            yield (
+                f"Rows differ in generated tokens: {_some(odd)} did not write what "
+                f"{_some([first])} did."
+            )
+
+
+def _statistics(contrast: Contrast) -> Iterator[str]:
+    metric, rows = contrast.metric, contrast.counted
+    if lacking := [entry.label for entry in rows if not entry.values(metric)]:
+        yield f"{_some(lacking)} did not measure {metric} in every run."
+    if len(rows) < 2:
+        return
+    if metric not in (*RUN_KEYS, "run_wall_s"):
+        yield f"{METRICS[metric].title} is one figure for all runs, so it has no interval."
+    elif single := [entry.label for entry in rows if len(entry.values(metric)) == 1]:
+        yield f"A single run is inconclusive ({_some(single)}): use --repeat 5 or more."
+    # The batch sizes of one loaded model run from the smallest up, which keeps them apart.
+    processes = [e.recording.environment.get("process") for e in rows if not e.recording.load]
+    if any(process and processes.count(process) > 1 for process in processes):
+        yield "Rows ran in one process, so each one's memory includes what the others left there."

@@ -1,0 +1,50 @@
+"""95% intervals from a few runs.
+
+Times are skewed and their noise grows with them, so the t-intervals are taken on logarithms.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Estimate(NamedTuple):
+    """The bounds are None where there were too few runs."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+def level(values: Sequence[float]) -> Estimate:
+    """The geometric mean of positive values."""
+    logs = np.log(values)
+    if len(logs) < 2:
+        return Estimate(values[0])
+    return _estimate(logs.mean(), logs.var(ddof=1) / len(logs), len(logs) - 1)
+
+
+def ratio(values: Sequence[float], baseline: Sequence[float], *, paired: bool) -> Estimate:
+    """Paired runs were taken in the same round, so a drift of the machine cancels."""
+    if min(len(values), len(baseline)) < 2:
+        return Estimate(level(values).value / level(baseline).value)
+    if paired:
+        return level([a / b for a, b in zip(values, baseline, strict=False)])
+    ours, theirs = np.log(values), np.log(baseline)
+    parts = [(side.var(ddof=1) / len(side), len(side) - 1) for side in (ours, theirs)]
+    variance = sum(part for part, _ in parts)
+    # Welch's degrees of freedom: the two sides need not be equally noisy.
+    freedom = variance**2 / sum(part**2 / n for part, n in parts) if variance > 1e-30 else 1
+    return _estimate(ours.mean() - theirs.mean(), variance, freedom)
+
+
+def _estimate(mean: float, variance: float, freedom: float) -> Estimate:
+    from scipy.special import stdtrit  # It takes a moment to import.
+
+    # Never narrower than rounding, which would give equal constants a verdict.
+    margin = min(max(float(stdtrit(freedom, 0.975)) * math.sqrt(variance), 1e-9), 100)
+    return Estimate(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))

@@ -1,0 +1,1 @@
+"""Measuring on purpose: repeats, sweeps, and models in fresh processes."""

@@ -1,0 +1,132 @@
+"""Choosing a device, and loading a model onto it. Only a worker process imports this."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from llmprof_magic.bench.models.job import Job
+from llmprof_magic.capture import torch_cuda
+from llmprof_magic.errors import LLMProfError, OptionError, describe
+from llmprof_magic.profiler import Profiler
+
+_WHERE_FROM = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_NOT_GENERATING = ("MaskedLM", "Classification", "QuestionAnswering", "PreTraining")
+
+
+def device_for(job: Job) -> str:
+    """Raises `OptionError` if this machine does not have it."""
+    wanted, count = job.device, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if wanted in ("auto", "gpu", "cuda") and count:
+        return f"cuda:{_cuda_index(job)}"
+    if wanted in ("auto", "gpu", "mps") and torch.backends.mps.is_available():
+        return "mps"
+    if wanted in ("auto", "cpu"):
+        return "cpu"
+    if wanted.startswith("cuda:") and int(wanted[5:]) < count:
+        return wanted
+    found = f"only {count} CUDA device(s)" if count else "no GPU"
+    raise OptionError(f"Cannot use the device {wanted}: torch {torch.__version__} finds {found}.")
+
+
+def _cuda_index(job: Job) -> int:
+    """The first card that is watched. nvidia-smi and CUDA may number it differently."""
+    if not job.settings.gpus:
+        return 0
+    watched = Profiler(gpus=job.settings.gpus[0]).start().stop().gpus.uuid[0]
+    torch.cuda.init()
+    seen = torch_cuda.uuids() or []
+    if torch_cuda.bare_uuid(watched) not in seen:
+        raise OptionError(
+            f"CUDA does not see GPU {job.settings.gpus[0]}; check CUDA_VISIBLE_DEVICES."
+        )
+    return seen.index(torch_cuda.bare_uuid(watched))
+
+
+def prepare(job: Job, device: str) -> tuple[Any, Callable[[], Any]]:
+    """The tokenizer, and a function that loads the model. Downloads and imports are not in it."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    place = {key: job.model_kwargs[key] for key in _WHERE_FROM if key in job.model_kwargs}
+    trust = {"trust_remote_code": job.model_kwargs.get("trust_remote_code", False)}
+    try:
+        config = transformers.AutoConfig.from_pretrained(job.model, **place, **trust)
+    except Exception as error:
+        raise LLMProfError(_why_not(job.model, error)) from None
+    model_class = _class_for(job, config)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, **place, **trust)
+        if not tokenizer("a", add_special_tokens=False).input_ids:
+            raise ValueError("it has no vocabulary")
+    except Exception as error:
+        raise LLMProfError(f"{job.model} has no usable tokenizer ({describe(error)}).") from None
+    if not Path(job.model).is_dir():
+        _download_weights(job.model, place)
+    if device.startswith("cuda"):
+        torch.cuda.set_device(device)
+        torch.empty(1, device=device)  # Starting CUDA is not part of loading.
+
+    def load() -> Any:
+        options = {"dtype": job.dtype, **trust, **job.model_kwargs}
+        model = model_class.from_pretrained(job.model, **options)
+        placed = "device_map" in options or getattr(model, "is_quantized", False)
+        return model if placed else model.to(device)
+
+    return tokenizer, load
+
+
+def _why_not(name: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return (
+            f"{name} would run its own code. If you trust it, pass --trust-remote-code, or "
+            'model_kwargs={"trust_remote_code": True}.'
+        )
+    if Path(name).is_dir():
+        if not (Path(name) / "config.json").exists():
+            return f"The folder {name} has no config.json, so it is not a transformers model."
+    elif isinstance(error, OSError) or "Repo id" in str(error):
+        return (
+            f"Cannot find the model {name}: it is not a folder here, and the hub does not offer "
+            "it. Check its name, your access to it, and the network."
+        )
+    return f"Cannot read the configuration of {name} ({describe(error)})."
+
+
+def _class_for(job: Job, config: Any) -> Any:
+    architecture = next(iter(config.architectures or ()), "")
+    if job.task == "generate" and architecture.endswith(_NOT_GENERATING):
+        raise LLMProfError(
+            f"{job.model} is a {architecture} and generates no text; use --task forward."
+        )
+    if job.task == "forward" and hasattr(transformers, architecture):
+        return getattr(transformers, architecture)
+    auto = (
+        transformers.AutoModelForSeq2SeqLM
+        if config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM
+    )
+    if type(config) in auto._model_mapping:
+        auto._model_mapping[type(config)]  # This imports its module.
+    elif not getattr(config, "auto_map", None):
+        raise LLMProfError(
+            f"{job.model} is a {config.model_type} model, which does not generate from text."
+        )
+    return auto
+
+
+def _download_weights(name: str, place: dict[str, Any]) -> None:
+    """If they are in another form, loading fetches them, and its time then includes that."""
+    with contextlib.suppress(Exception):
+        huggingface_hub.hf_hub_download(name, "model.safetensors", **place)
+        return
+    with contextlib.suppress(Exception):
+        index = huggingface_hub.hf_hub_download(name, "model.safetensors.index.json", **place)
+        for shard in set(json.loads(Path(index).read_bytes())["weight_map"].values()):
+            huggingface_hub.hf_hub_download(name, shard, **place)

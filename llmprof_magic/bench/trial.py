@@ -1,0 +1,90 @@
+"""The runs of one candidate.
+
+They go back to back in blocks, each a session of its own, so that a GPU does not idle between
+them. What happens between blocks (a redraw, another candidate) is in no recording.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from llmprof_magic.bench.crew import Crew
+from llmprof_magic.bench.plan import MOST_RUNS, Plan
+from llmprof_magic.capture import overhead
+from llmprof_magic.capture.session import Session
+from llmprof_magic.capture.settings import Settings
+from llmprof_magic.recording.model import Recording, Run
+from llmprof_magic.recording.stitch import stitch
+
+
+class Trial:
+    def __init__(self, work: Callable[[], object], settings: Settings, plan: Plan) -> None:
+        self.settings = settings
+        self.plan = plan
+        self.runs = self.warmups = 0
+        self.measured_s = 0.0
+        self.last_run_s: float | None = None
+        self.interrupted = False
+        """Set it if an interrupt comes between blocks."""
+        self._crew = Crew(work, plan.threads) if plan.threads > 1 else None
+        self._work = self._crew.run if self._crew else work
+        self._blocks: list[Recording] = []
+        self._warm_blocks: list[Recording] = []
+
+    @property
+    def started(self) -> bool:
+        return bool(self._blocks or self._warm_blocks)
+
+    def block(self, more: Callable[[], bool], *, warm: bool = False) -> None:
+        """Run once, and again while `more()`. An error is recorded, and then raised."""
+        __tracebackhide__ = True
+        session = Session(self.settings)
+        runs: list[Run] = []
+        session.recording.runs = runs
+        try:
+            with overhead.charged():
+                if self._crew:
+                    self._crew.open()
+                session.open()
+            session.begin()
+            (self._warm_blocks if warm else self._blocks).append(session.recording)
+        except BaseException:
+            session.release()
+            raise
+        before_s = self.measured_s
+        try:
+            while not runs or more():
+                runs.append(session.time_run(self._work))
+                self.last_run_s = runs[-1].duration_s
+                if warm:
+                    self.warmups += 1
+                else:
+                    self.runs, self.measured_s = self.runs + 1, before_s + runs[-1].end_s
+        except BaseException as error:
+            try:
+                self.close()
+            finally:
+                session.end(error)
+            raise
+        session.end()
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.close()
+
+    def recording(self) -> Recording:
+        """All that has been measured. Call it only once `started`."""
+        if self._blocks:
+            recording = stitch(self._blocks)
+            recording.warmup = stitch(self._warm_blocks) if self._warm_blocks else None
+        else:
+            recording = replace(stitch(self._warm_blocks), runs=[])
+            recording.note("No run was measured: these figures are the warm-up's.")
+        if self.interrupted and recording.status == "ok":
+            recording.status = "interrupted"
+        if self.plan.threads > 1:
+            recording.note(f"Each run is {self.plan.threads} threads at once.")
+        if self.runs >= MOST_RUNS and self.measured_s < self.plan.duration_s:
+            recording.note(f"It stopped at {MOST_RUNS:,} runs, before the duration had passed.")
+        return recording

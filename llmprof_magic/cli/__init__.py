@@ -1,0 +1,48 @@
+"""The command line. Results go to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from llmprof_magic import doctor
+from llmprof_magic.arguments import Parser
+from llmprof_magic.cli import bench, report, script
+from llmprof_magic.errors import LLMProfError
+from llmprof_magic.version import __version__
+from llmprof_magic.views.headline import printable
+
+WRONG_CALL, INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 0, 1 for a run that failed, and 2 for a wrong call."""
+    parser = Parser(prog="llmprof", description="Profile language-model inference.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in (("bench", bench), ("run", script), ("report", report)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_options(command)
+        command.set_defaults(act=module.act)
+    commands.add_parser("doctor", help="List each sensor: working, or why not.").set_defaults(
+        act=lambda _: print(doctor.report())
+    )
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # A console may lack a model's letters.
+    try:
+        given = parser.parse_args(argv)
+        status = int(given.act(given) or 0)
+        sys.stdout.flush()
+    except LLMProfError as error:
+        print(f"llmprof: {printable(str(error), 1000)}", file=sys.stderr)
+        return WRONG_CALL
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # As under `| head`. Python would flush, and fail, again at exit.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status

@@ -1,0 +1,77 @@
+"""Profile a Python script, and pass its exit status on."""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401 - Neither can be imported once threads have shut down.
+import contextlib
+import os
+import sys
+import threading
+import types
+from pathlib import Path
+
+from llmprof_magic import arguments
+from llmprof_magic.cli import delivery
+from llmprof_magic.errors import FileError, OptionError
+from llmprof_magic.profiler import Profiler
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    arguments.add_sampling(parser, "--device-index")
+    delivery.add_options(parser)
+    parser.add_argument("script", metavar="SCRIPT [ARGS]", nargs=argparse.REMAINDER)
+
+
+def act(given: argparse.Namespace) -> int:
+    argv = given.script[given.script[:1] == ["--"] :]
+    if not argv:
+        raise OptionError("Name the script to run.")
+    path, pid = Path(argv[0]), os.getpid()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise FileError(f"Cannot run {path}: {error.strerror}.") from None
+    given.label = path.name if given.label is None else given.label
+    profiler = Profiler(**arguments.sampling_of(given))
+    module = types.ModuleType("__main__")
+    module.__file__ = str(path.absolute())
+    sys.modules["__main__"], sys.argv, sys.path[0] = module, argv, str(path.resolve().parent)
+    stdout, status = sys.stdout, 0
+    profiler.start()
+    try:
+        # With --json, stdout is for the JSON alone.
+        with contextlib.redirect_stdout(sys.stderr) if given.json else contextlib.nullcontext():
+            try:
+                exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+            finally:
+                _wait_for_threads()
+    except BaseException as error:
+        profiler.__exit__(type(error), error, None)
+        status = _reported(error)
+    else:
+        profiler.__exit__(None, None, None)
+    if os.getpid() != pid:  # A child that the script forked.
+        return status
+    sys.stdout = stdout
+    unsaved = delivery.deliver(profiler.result, given)
+    return status or unsaved
+
+
+def _wait_for_threads() -> None:
+    """As Python does when a script ends. It also tells idle thread pools to stop."""
+    if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        getattr(threading, "_shutdown", lambda: None)()
+
+
+def _reported(error: BaseException) -> int:
+    """Prints what Python would, and gives the status that it would."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1

@@ -1,0 +1,1 @@
+"""A comparison as a table, charts and a card."""

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+from support.models import DISTILGPT2, saved_tiny
+from support.recordings import timed_profile
+
+from llmprof_magic import load
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["bench", "--model", "./no/such/model"], 1, "Cannot find the model"),
+        (["bench", "--model", "weights.bin"], 2, "lone file"),
+        (["bench", "--model", DISTILGPT2, "--device", "gpu"], 2, "no GPU"),
+        (["bench", "--model", DISTILGPT2, "--prompts", "absent.csv"], 2, "absent.csv"),
+        (["bench", "--model", DISTILGPT2, "--output", "x.pdf"], 2, "must end in"),
+        (["bench"], 2, "--model"),
+        (["run", "absent.py"], 2, "absent.py"),
+        (["report", "weights.bin"], 2, "not an llmprof-magic result"),
+        ([], 2, "command"),
+    ],
+)
+def test_a_mistake_gets_one_line(llmprof, tmp_path, arguments, status, cause):
+    (tmp_path / "weights.bin").write_bytes(b"\x80\x02")
+    done = llmprof(*arguments, status=status)
+    (line,) = done.stderr.splitlines()
+    assert cause in line
+    assert done.stdout == ""
+
+
+@pytest.mark.model
+def test_several_configurations_are_a_comparison_under_either_spelling(llmprof, tmp_path):
+    saved_tiny(tmp_path / "tiny")
+    words = "--batch_size 1 --batch-size 2 --input_text Hi --output_file c.json --json"
+    done = llmprof("bench", "--model", "tiny", "--framework", "huggingface", *words.split())
+    rows = json.loads(done.stdout)
+    assert [(row["batch_size"], row["output_tokens"]) for row in rows] == [(1, 160), (2, 320)]
+    assert list(load(tmp_path / "c.json").profiles) == ["batch=1", "batch=2"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "state"),
+    [("pass", 0, "ok"), ("sys.exit(7)", 7, "error"), ("1 / 0", 1, "error")],
+)
+def test_a_script_runs_as_main_and_its_status_is_passed_on(
+    llmprof, tmp_path, ending, status, state
+):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/beside.py").touch()
+    (tmp_path / "app/main.py").write_text(
+        "import beside, sys, threading, time\nfrom concurrent.futures import ThreadPoolExecutor\n"
+        "pool = ThreadPoolExecutor()\npool.submit(int)\n"
+        "threading.Thread(target=time.sleep, args=[0.5]).start()\n"
+        f"print(__name__, *sys.argv)\n{ending}"
+    )
+    saving = ["--output", "r.json", "--output", "r.html"]
+    done = llmprof("run", *saving, "app/main.py", "--json", "x", status=status)
+    assert done.stdout.startswith("__main__ app/main.py --json x\n")
+    assert "llmprof" not in done.stderr
+    assert ("ZeroDivisionError" in done.stderr) == (status == 1)
+    assert load(tmp_path / "r.json").status == state
+    assert load(tmp_path / "r.json").summary["wall_s"] > 0.5
+
+
+def test_report_prints_converts_and_compares(llmprof, tmp_path):
+    timed_profile([1.0, 1.01, 0.99], label="old").save(tmp_path / "old.json")
+    timed_profile([0.5, 0.51, 0.49], label="new").save(tmp_path / "new.json")
+    assert json.loads(llmprof("report", "old.json", "--json").stdout)["run_wall_s"] == 1.0
+    assert "better" in llmprof("report", "old.json", "new.json", "--output", "c.html").stdout
+    assert "llmprof-comparison" in (tmp_path / "c.html").read_text(encoding="utf-8")
+
+
+def test_doctor(llmprof):
+    assert "CPU" in llmprof("doctor").stdout
