@@ -67,7 +67,7 @@ def _decoded(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
 def _encoding_of(content: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    wide = b"\0" in content or content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    wide = content.count(0) > len(content) / 5 or content.startswith((b"\xff\xfe", b"\xfe\xff"))
     # No limit on oddness: a prompt may be any text. Valid UTF-8 is never an accident.
     for among in [_WIDE] if wide else [["utf_8"], _WINDOWS]:
         if found := from_bytes(content, cp_isolation=among, threshold=1e9, enable_fallback=False):

@@ -139,7 +139,7 @@ def test_a_planted_difference_is_found():
 
 
 def test_a_candidate_that_fails_is_a_row_and_its_memory_is_freed(capsys):
-    held = []
+    held, seen = [lambda: None], []
 
     def greedy():
         block = threading.Event()
@@ -147,13 +147,13 @@ def test_a_candidate_that_fails_is_a_row_and_its_memory_is_freed(capsys):
         raise MemoryError("no room")
 
     comparison = benchmark_each(
-        {"greedy": greedy, "next": lambda: held.append(held[0]())}, repeat=2
+        {"greedy": greedy, "next": lambda: seen.append(held[-1]())}, repeat=2
     )
     assert list(comparison.table.status) == ["error", "ok"]
     assert list(comparison.table.verdict) == ["inconclusive", "baseline"]
     assert comparison.table.error["greedy"] == "MemoryError"
     assert comparison.table.run_wall_s.isna().tolist() == [True, False]
-    assert held[-1] is None
+    assert (len(held), seen) == (2, [None] * 3)
     assert "no room" in capsys.readouterr().err
 
 

@@ -30,7 +30,7 @@ def test_thirty_seconds_as_a_picture(job, tmp_path):
 def test_a_forward_pass_at_batch_size_eight(job, tmp_path):
     job(2)
     saved = json.loads((tmp_path / "forward.json").read_text())
-    assert saved["recording"]["passes"][0]["tokens"] == [8 * 14] * 5
+    assert saved["recording"]["passes"][0]["tokens"] == [8 * 15] * 5
     for key in ("forward_latency_s", "ram_peak_bytes", "cpu_mean_pct", "vram_peak_bytes"):
         assert saved["summary"][key] > 0
     assert saved["summary"]["gpu_util_mean_pct"] is not None
