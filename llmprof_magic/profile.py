@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.findings import Finding, findings
+from llmprof_magic.analysis.forecast import forecast
+from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.notes import all_notes
+from llmprof_magic.capture.settings import checked_count
+from llmprof_magic.explanation import Explanation, explain
 from llmprof_magic.recording import storage
 from llmprof_magic.recording.model import Recording, Status
 from llmprof_magic.views import export
+from llmprof_magic.views.memory import Memory
+from llmprof_magic.views.replay import Replay
 from llmprof_magic.views.text import text_of
 from llmprof_magic.views.token_colours import MOST_TOKENS, ColouredText, coloured_text
 
@@ -109,6 +116,36 @@ class Profile:
     def warmups(self) -> pd.DataFrame:
         """A row per warm-up, as in `runs`. The first is the cold run."""
         return tables.runs(self._analysis.warmup)
+
+    @property
+    def memory(self) -> Memory:
+        """Where the memory went at its peak, in bytes. A notebook shows it as a stacked chart."""
+        return Memory(breakdown(self._analysis))
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Likely causes of a slow run, the gravest first: a `code` and a `message` each."""
+        return findings(self._analysis)
+
+    def forecast(self, batch_size: int, prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
+        """For another batch: exact `kv_cache_bytes`, estimated `peak_bytes`, and `fits`."""
+        counts = {
+            "batch_size": batch_size,
+            "prompt_tokens": prompt_tokens,
+            "new_tokens": new_tokens,
+        }
+        return forecast(self._analysis, *(checked_count(*pair) for pair in counts.items()))
+
+    def explain(self) -> Explanation:
+        """Whether memory, compute or overhead bounds this run, on a roofline.
+
+        The first call measures the device for a few seconds. That is saved with the profile.
+        """
+        return explain(self._analysis)
+
+    def replay(self, tokenizer: Any = None, *, request: int | None = None) -> Replay:
+        """A slider through one row of `requests`, token by token."""
+        return Replay(self._analysis, request, tokenizer)
 
     def show_tokens(
         self, tokenizer: Any = None, *, limit: int | None = MOST_TOKENS

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.gpu import CardReadings
+from llmprof_magic.analysis.memory import memory_unknowns
 from llmprof_magic.analysis.runs import run_caveats
 from llmprof_magic.analysis.series import stalls
 from llmprof_magic.analysis.token_notes import token_caveats, token_unknowns
@@ -98,6 +99,7 @@ def _unknowns(analysis: Analysis) -> Iterator[str]:
         yield "No child process's memory was seen."
     yield "CPU energy is not measured."
     yield from token_unknowns(analysis)
+    yield from memory_unknowns(analysis)
 
 
 def _names(cards: list[CardReadings]) -> str:

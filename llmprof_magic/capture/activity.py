@@ -57,6 +57,7 @@ class Activity:
         self._named = named
         self._keep_text = keep_text
         self._lock = threading.Lock()
+        self._heaviest = (False, 0)
         self._open_spans: dict[Window, tuple[str, SpanKind]] = {}
         self._open_calls: dict[OpenCall, int] = {}
         self._pass_logs: dict[tuple[Model, Timing, int], PassLog] = {}
@@ -88,6 +89,11 @@ class Activity:
                 if not self._named and len(models) == 1:
                     self.recording.label = model.short_name
             return models.index(model)
+
+    def weighed(self, by_device: dict[str, int], *, ran: bool) -> None:
+        """Models count as they were when they ran; as loaded, only if none has run."""
+        if (rank := (ran, sum(by_device.values()))) >= self._heaviest:
+            self._heaviest, self.recording.weights = rank, by_device
 
     def open_call(self, source: OpenCall) -> None:
         self._open_calls[source] = self.number_of(source.model)

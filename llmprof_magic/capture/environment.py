@@ -28,7 +28,7 @@ def describe_environment(recording: Recording, limits: Limits) -> dict[str, Any]
         "host": platform.node(),
         "process": _process_id(os.getpid()),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cpu_cores": len(limits.cores),
         "cpu_limit_cores": limits.cpu_cores,
         "ram_total_bytes": psutil.virtual_memory().total,
@@ -63,7 +63,7 @@ def _process_id(pid: int) -> str:
 
 
 @functools.cache
-def _cpu_name() -> str:
+def cpu_name() -> str:
     for line in procfs.read_text("proc/cpuinfo").splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()

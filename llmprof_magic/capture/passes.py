@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+from llmprof_magic.recording.anatomy import Cache
 from llmprof_magic.recording.inference import UNCOUNTED, Passes, Reals, Timing, Wholes
 
 
@@ -30,6 +31,14 @@ class PassLog:
             self._take_finished()
         else:
             self._append(start - self._origin, end - start, tokens)
+
+    def tally(self, size: tuple[int, int] | None, gradients: bool, cache: Cache | None) -> None:
+        passes = self._passes
+        passes.with_gradients += gradients
+        if size:
+            passes.rows, passes.positions = size[0], passes.positions + size[0] * size[1]
+        if cache and cache.peak_bytes > (passes.cache.peak_bytes if passes.cache else 0):
+            passes.cache = cache
 
     def _take_finished(self) -> None:
         while self._queued and self._queued[0][-1].query():

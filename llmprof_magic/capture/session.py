@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -104,6 +105,7 @@ class Session:
         status = recording.status = _status_after(error)
         # Only the error's type is kept: its message may quote a prompt.
         recording.error = type(error).__name__ if status == "error" else None
+        recording.out_of_memory = error is not None and _is_out_of_memory(error)
         try:
             if status != "interrupted":
                 with self.faults_noted("Waiting for the GPU to finish"):
@@ -164,3 +166,10 @@ def _status_after(error: BaseException | None) -> Status:
     # By name, so that a script's profile need not import asyncio.
     stopped = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"
     return "interrupted" if stopped else "error"
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    words = "out of memory|(can't|cannot|not enough|failed to) (allocate )?memory"
+    said = isinstance(error, RuntimeError | OSError) and re.search(words, describe(error), re.I)
+    return isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__ or bool(said)

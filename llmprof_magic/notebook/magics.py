@@ -47,6 +47,10 @@ The result:
 .status                     "ok", "error" or "interrupted"
 .notes                      why a figure is None, or only approximate
 .environment                hardware and versions
+.memory, .findings          where the memory went; likely causes of slowness
+.explain()                  what bounds the speed, on a roofline
+.forecast(batch, prompt, new)  the memory of another batch, and whether it fits
+.replay()                   a slider through the run, token by token
 .plot()                     the chart as a Bokeh layout
 .show_tokens()              the generated text, coloured by latency
 .save(path)                 read a .json back with llmprof_magic.load(path)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
+from llmprof_magic.recording.anatomy import Cache, Shape
 from llmprof_magic.recording.counters import Counters
 
 CallStatus = Literal["ok", "error", "interrupted", "running"]
@@ -44,6 +45,7 @@ class Model:
     """Its id on the hub or its folder, else the name of its class."""
     dtype: str | None = None
     device: str | None = None
+    shape: Shape | None = None
 
     @property
     def short_name(self) -> str:
@@ -82,6 +84,14 @@ class Call:
     decode: Counters = field(default_factory=Counters)
     model: int = 0
     """A position in the recording's models."""
+    rows: int | None = None
+    """Of the batch that the model ran, with every beam and returned sequence."""
+    rows_per_prompt: int = 1
+    width: int | None = None
+    """Of the padded prompts."""
+    cached: bool | None = None
+    """Whether it was set to use a cache."""
+    cache: Cache | None = None
 
     def check(self) -> None:
         ends_s, lengths = [0, *self.step_ends_s, self.duration_s], [0, *self.step_lengths]
@@ -109,6 +119,14 @@ class Passes:
     duration_s: Reals = field(default_factory=Reals)
     tokens: Wholes = field(default_factory=Wholes)
     """`UNCOUNTED` where the input is not tokens."""
+    positions: int = 0
+    """All their tokens and padding."""
+    rows: int | None = None
+    """Of the last batch."""
+    with_gradients: int = 0
+    """How many kept a graph although the model was in eval mode."""
+    cache: Cache | None = None
+    """The largest that they returned."""
 
     def check(self) -> None:
         if not len(self.start_s) == len(self.duration_s) == len(self.tokens):

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from llmprof_magic.recording.anatomy import Calibration
 from llmprof_magic.recording.counters import Counters
 from llmprof_magic.recording.inference import Call, Model, Passes
 from llmprof_magic.recording.track import Floats, Track
@@ -107,12 +108,20 @@ class Recording:
     """Of the model, where that was measured apart."""
     interleaving: str | None = None
     """Recordings that share this took turns: their runs pair up in order."""
+    weights: dict[str, int] = field(default_factory=dict)
+    """Bytes by device, of the heaviest set of models that were alive at once."""
+    others_ram_bytes: int | None = None
+    """What other processes held of the RAM limit, at the end."""
+    out_of_memory: bool = False
+    calibration: Calibration | None = None
 
     def check(self) -> None:
         """Raise `ValueError` if the parts contradict each other, as in an edited file."""
         stretches: list[Span | Run] = [*self.spans, *(self.runs or ())]
         if self.wall_s < 0 or any(stretch.duration_s < 0 for stretch in stretches):
             raise ValueError("a duration is negative")
+        if (roof := self.calibration) and min(roof.bytes_per_s, roof.flops_per_s) <= 0:
+            raise ValueError("a calibration is not positive")
         for aside in filter(None, [self.warmup, self.load]):
             if aside.warmup or aside.load:
                 raise ValueError("a warm-up or load has one of its own")

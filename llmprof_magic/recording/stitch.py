@@ -33,6 +33,7 @@ def stitch(parts: Sequence[Recording]) -> Recording:
             for name in dict.fromkeys(name for part in parts for name in part.tracks)
         },
         models=models,
+        weights=max((part.weights for part in parts), key=lambda each: sum(each.values())),
         gpus=list({gpu.index: gpu for part in parts for gpu in part.gpus}.values()),
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
         environment=last.environment | {k: v for k, v in first.environment.items() if v},

@@ -13,7 +13,7 @@ UNKNOWN = "n/a"
 _SCALES: dict[str, Sequence[tuple[float, str]]] = {
     "tokens_per_s": [(1, " tok/s")],
     "_per_s": [(1, "/s")],
-    "_bytes": [(MIB, " MiB"), (GIB, " GiB")],
+    "_bytes": [(1024, " KiB"), (MIB, " MiB"), (GIB, " GiB")],
     "_pct": [(1, "%")],
     "_mhz": [(1, " MHz")],
     "_s": [(1e-3, " ms"), (1, " s")],

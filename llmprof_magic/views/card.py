@@ -6,8 +6,9 @@ import base64
 import json
 
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.notes import caveats, missing_lines
-from llmprof_magic.views import headline, markup
+from llmprof_magic.views import headline, markup, memory
 from llmprof_magic.views.chart import Chart
 from llmprof_magic.views.frames import frame_of
 from llmprof_magic.views.markup import Bundle
@@ -50,6 +51,8 @@ def html_of(analysis: Analysis, chart: Chart, picture: bytes) -> str:
     return (
         f'<div class="llmprof-card" style="{markup.FRAME_STYLE}">'
         + markup.head(recording, headline.outcome(recording), headline.tiles(analysis))
+        + markup.hints(headline.hints(analysis))
+        + (memory.html_of(breakdown(analysis)) if recording.out_of_memory else "")
         + markup.lines(missing_lines(recording))
         + f'<{ELEMENT_TAG} data-frame="{frame}">'
         + f'<img alt="{titles} over time" width="{WIDTH}" style="max-width:100%" '

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.findings import MOST_SHOWN, findings
 from llmprof_magic.analysis.tokens import timed
 from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.metrics import METRICS
@@ -128,6 +129,8 @@ def title(recording: Recording) -> str:
 
 def outcome(recording: Recording) -> str:
     """Empty for a run that ended well."""
+    if recording.out_of_memory:
+        return "out of memory"
     if recording.status == "error" and recording.error:
         return printable(f"stopped by {recording.error}", _LONGEST_LABEL)
     return "" if recording.status == "ok" else recording.status
@@ -157,3 +160,8 @@ def printable(text: str, longest: int) -> str:
     if len(text) > longest:
         text = text[: longest - 1] + "…"
     return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def hints(analysis: Analysis) -> list[str]:
+    """The findings that a card has room for."""
+    return [finding.message for finding in findings(analysis)[:MOST_SHOWN]]

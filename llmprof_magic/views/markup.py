@@ -12,7 +12,7 @@ from typing import Any
 
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.views import headline
-from llmprof_magic.views.chart import RED
+from llmprof_magic.views.chart import ORANGE, RED
 from llmprof_magic.views.headline import Tile
 
 # An output's forms by MIME type, and their metadata.
@@ -48,6 +48,13 @@ def head(recording: Recording, state: str, tiles: Iterable[Tile]) -> str:
         f'<b style="font-size:15px;margin-right:10px">{text(headline.title(recording))}</b> '
         f'{badge}<span style="{_FAINT}">{text(headline.setting(recording))}</span></div>'
         f"<div>{strip}</div>"
+    )
+
+
+def hints(sentences: Iterable[str]) -> str:
+    style = f"margin:4px 0;padding-left:8px;border-left:3px solid {ORANGE}"
+    return "".join(
+        f'<div class="llmprof-finding" style="{style}">{text(s)}</div>' for s in sentences
     )
 
 

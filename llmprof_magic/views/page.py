@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
+from llmprof_magic.analysis import roofline
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.runs import run_rows
+from llmprof_magic.errors import LLMProfError
 from llmprof_magic.recording.metrics import METRICS
 from llmprof_magic.recording.units import UNKNOWN, scale_for, show
-from llmprof_magic.views import headline, markup
+from llmprof_magic.views import headline, markup, memory
+from llmprof_magic.views import roofline as roofline_view
 from llmprof_magic.views.assets import asset
 from llmprof_magic.views.card import html_of
 from llmprof_magic.views.panels import chart_of
 from llmprof_magic.views.picture import card_pictures
+from llmprof_magic.views.replay import Replay
 from llmprof_magic.views.runtime import runtime
+from llmprof_magic.views.sketch.card import sheet_html
 
 _POINTS = 5000
 _MOST_ROWS = 500
@@ -40,6 +47,9 @@ def page_of(analysis: Analysis) -> str:
     environment = {"started_at": recording.started_at} | recording.environment
     facts = [(key, _cell(key, value)) for key, value in environment.items() if value]
     sections = {
+        "Token by token": Replay(analysis).html() if analysis.summary["output_tokens"] else "",
+        "Memory": "" if recording.out_of_memory else memory.html_of(breakdown(analysis)),
+        "Roofline": _roofline(analysis),
         "Summary": markup.table(("figure", "key", "value"), figures, left=2),
         "GPUs": records([card.row() for card in analysis.cards]),
         "Runs": records(run_rows(analysis)) if recording.runs else "",
@@ -62,6 +72,18 @@ def document(title: str, card: str, sections: Mapping[str, str]) -> str:
         + f'<script type="module">{asset("loader.js")}install({json.dumps(runtime())});</script>'
         + "</body></html>\n"
     )
+
+
+def _roofline(analysis: Analysis) -> str:
+    """Only where `explain` has been called: saving never measures anything."""
+    if roof := analysis.recording.calibration:
+        with contextlib.suppress(LLMProfError):
+            subject = roofline.subject_of(analysis)
+            placed = roofline.place(subject, roof)
+            verdict = roofline.verdict_on(max(placed, key=lambda phase: phase.duration_s))
+            chart = sheet_html(roofline_view.sheet_of(roof, placed), 2)
+            return roofline_view.html_of(verdict, placed, roofline.notes_on(subject, placed), chart)
+    return ""
 
 
 def records(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -19,9 +19,9 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.notes import caveats, missing_lines
 from llmprof_magic.views import headline
 from llmprof_magic.views.chart import GREY, Chart, Panel
+from llmprof_magic.views.text import sentences
 
 # Sizes are in CSS pixels, and a point is made equal to one.
 WIDTH = 760
@@ -107,7 +107,7 @@ class _Sheet:
             for column, cell in enumerate(cells[1:], 1):
                 self._text(_LEFT + 20 + 105 * column, 0, cell, ha="right", weight=weight)
             self._y += 18
-        for note in missing_lines(analysis.recording) + caveats(analysis) if notes else []:
+        for note in sentences(analysis) if notes else []:
             for line in textwrap.wrap(headline.printable(note, 400), 130):
                 self._text(_LEFT, 2, line, size=10)
                 self._y += 15

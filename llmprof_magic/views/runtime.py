@@ -14,6 +14,7 @@ from llmprof_magic.views.frames import FRAME_VERSION
 # A card in an older notebook, whose frames this code cannot draw, stays a picture.
 ELEMENT_TAG = f"llmprof-chart-v{FRAME_VERSION}"
 SHEET_TAG = f"{ELEMENT_TAG}-sheet"
+REPLAY_TAG = f"{ELEMENT_TAG}-replay"
 
 
 def pack(text: str) -> str:
@@ -28,9 +29,9 @@ def runtime() -> dict[str, str]:
     from llmprof_magic.views.bokeh_chart import template
 
     library = Path(bokeh.__file__).parent / "server/static/js/bokeh.min.js"
+    elements = "".join(asset(name) for name in ("chart.js", "sheet.js", "replay.js"))
     code = (
         f"{library.read_text(encoding='utf-8')}\n;"
-        f"const template = {json.dumps(template())};\n{asset('chart.js')}{asset('sheet.js')}"
-        "return Bokeh;"
+        f"const template = {json.dumps(template())};\n{elements}return Bokeh;"
     )
     return {"tag": ELEMENT_TAG, "packed": pack(code)}

@@ -6,10 +6,11 @@ import textwrap
 from collections.abc import Iterator
 
 from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.notes import caveats, missing_lines
 from llmprof_magic.analysis.series import Series
 from llmprof_magic.recording.units import show
-from llmprof_magic.views import headline
+from llmprof_magic.views import headline, memory
 
 
 def text_of(analysis: Analysis) -> str:
@@ -22,8 +23,13 @@ def text_of(analysis: Analysis) -> str:
     lines += [f"  {line}" for line in (*_cards(analysis), *_cores(analysis))]
     table = headline.phase_table(analysis)
     lines += [f"  {name:<8}" + "".join(f"{c:>15}" for c in cells) for name, *cells in table]
-    notes = missing_lines(recording) + caveats(analysis)
-    return "\n".join(lines + [f"  {headline.printable(note, 400)}" for note in notes])
+    return "\n".join(lines + [f"  {headline.printable(s, 400)}" for s in sentences(analysis)])
+
+
+def sentences(analysis: Analysis) -> list[str]:
+    recording = analysis.recording
+    parts = memory.lines_of(breakdown(analysis)) if recording.out_of_memory else []
+    return [*headline.hints(analysis), *parts, *missing_lines(recording), *caveats(analysis)]
 
 
 def _cards(analysis: Analysis) -> Iterator[str]:

@@ -9,6 +9,7 @@ import psutil
 
 from llmprof_magic.capture.procfs import KernelFile, number_after
 from llmprof_magic.capture.sensors.base import Reading, Sensor
+from llmprof_magic.recording.model import Recording
 
 # Core times advance in ticks of 10 ms; under a few ticks a share says nothing.
 _SHORTEST_BASE_S = 0.04
@@ -75,6 +76,15 @@ class SystemSensor(Sensor):
             return (number_after(text, b"MemTotal:") - number_after(text, b"MemAvailable:")) * 1024
         memory = psutil.virtual_memory()
         return memory.total - memory.available
+
+    def describe(self, recording: Recording) -> None:
+        """Mapped files are in our RSS, but not in what the system counts as in use."""
+        used = self._ram_in_use()
+        if self._usage and self._cache:
+            fields = dict(line.split() for line in self._cache.read().splitlines())
+            used = int(fields.get(b"anon") or fields.get(b"total_rss") or used)
+        ours = psutil.Process().memory_info()
+        recording.others_ram_bytes = max(used - ours.rss + getattr(ours, "shared", 0), 0)
 
     def close(self) -> None:
         for file in (self._stat, self._meminfo, self._usage, self._cache):

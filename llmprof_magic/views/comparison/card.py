@@ -34,6 +34,7 @@ def html_of(contrast: Contrast, chart: str, most: int = _MOST_LISTED) -> str:
                 for row in rows[:most]
             ),
         )
+        + markup.hints(table.hints(contrast))
         + markup.lines(_notes(contrast, most))
         + f"{chart}</div>"
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from llmprof_magic.analysis.contrast import Contrast, Entry
 from llmprof_magic.analysis.differences import comparison_notes
+from llmprof_magic.analysis.findings import MOST_SHOWN, findings
 from llmprof_magic.recording.metrics import METRICS
 from llmprof_magic.recording.units import show
 from llmprof_magic.views.headline import printable
@@ -79,6 +80,15 @@ def caption(contrast: Contrast) -> str:
     )
 
 
+def hints(contrast: Contrast) -> list[str]:
+    """Each kind of finding once, from the first row that has it."""
+    found: dict[str, str] = {}
+    for entry in contrast.entries:
+        for code, message in findings(entry.analysis):
+            found.setdefault(code, f"{printable(entry.label, 70)}: {message}")
+    return list(found.values())[:MOST_SHOWN]
+
+
 def text_of(contrast: Contrast) -> str:
     rows = [[str(cell) for cell in line] for line in cells_of(contrast)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -86,6 +96,7 @@ def text_of(contrast: Contrast) -> str:
         "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
         for label, *cells in rows
     ]
-    notes = [printable(note, 600) for note in (caption(contrast), *comparison_notes(contrast))]
+    said = (caption(contrast), *hints(contrast), *comparison_notes(contrast))
+    notes = [printable(note, 600) for note in said]
     title = printable(contrast.lineup.label, 120)
     return "\n".join([title, *(f"  {line}" for line in lines + notes)])

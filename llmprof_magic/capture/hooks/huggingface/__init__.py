@@ -2,13 +2,14 @@
 
 from types import ModuleType
 
-from llmprof_magic.capture.hooks.huggingface import forward, generate, loading
+from llmprof_magic.capture.hooks.huggingface import forward, generate, loading, models
 from llmprof_magic.capture.hooks.installer import Install
 from llmprof_magic.capture.hooks.patches import Patches
 
 
 def _install_on_models(module: ModuleType, patches: Patches) -> None:
     base = module.PreTrainedModel
+    patches.undoing.callback(models.forget_models)
     forward.install(base, patches)
     loading.install(base, patches)
     generate.wrap_overrides_below(base, patches)

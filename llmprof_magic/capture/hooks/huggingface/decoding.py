@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmprof_magic.capture.hooks.clock import StepClock
+from llmprof_magic.capture.hooks.huggingface import caches
 from llmprof_magic.capture.hooks.huggingface.prompts import Prompts
-from llmprof_magic.recording.inference import Method, Request, Wholes
+from llmprof_magic.recording.inference import Call, Method, Request, Wholes
 
 
 class Decoding:
@@ -25,7 +26,23 @@ class Decoding:
         self._rows, self._width = input_ids.shape
         self._prompts = Prompts(model, input_ids, arguments)
         self._latest: Any = None
-        self._prepare(arguments["generation_config"], arguments["stopping_criteria"])
+        self._config = arguments["generation_config"]
+        self._cache, self._prefill_cache_bytes = caches.cache_in(arguments), 0
+        self._prepare(self._config, arguments["stopping_criteria"])
+
+    def prefilled(self) -> None:
+        """A cache with a sliding window is largest now."""
+        if any(getattr(self._cache, "is_sliding", ())):
+            self._prefill_cache_bytes = caches.held_bytes(self._cache)
+
+    def add_sizes(self, call: Call) -> None:
+        config = self._config
+        call.rows, call.width = self._rows, self._prompts.width
+        call.rows_per_prompt = max(config.num_beams or 1, config.num_return_sequences or 1)
+        call.cached = config.use_cache is not False
+        if self._cache is not None or not call.cached:
+            earlier, longest = self._prefill_cache_bytes, config.max_length or 0
+            call.cache = caches.describe_cache(self._cache, self._rows, earlier, longest)
 
     def _prepare(self, config: Any, criteria: Any) -> None:
         """Read the settings that this kind needs."""

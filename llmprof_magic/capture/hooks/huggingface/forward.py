@@ -12,6 +12,7 @@ from typing import Any
 from llmprof_magic.capture import overhead
 from llmprof_magic.capture.activity import faults_noted, note_all, running
 from llmprof_magic.capture.hooks import clock
+from llmprof_magic.capture.hooks.huggingface import caches
 from llmprof_magic.capture.hooks.huggingface.models import describe_model
 from llmprof_magic.capture.hooks.huggingface.state import (
     compile_test,
@@ -76,7 +77,7 @@ def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str
     finally:
         here.busy = False
     with faults_noted(_TIMING), overhead.charged():
-        timed.finish(start, end)
+        timed.finish(start, end, result)
     return result
 
 
@@ -100,21 +101,27 @@ def _counts(model: Any) -> bool:
 
 class _Pass:
     def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._tokens = _count_tokens(model, args, kwargs)
+        self._size, self._tokens = _count_tokens(model, args, kwargs)
+        learning = sys.modules["torch"].is_grad_enabled() and not model.training
+        self._gradients = learning and any(p.requires_grad for p in model.parameters())
         device = model.device
         self._record = clock.event_recorder(device)
         description, timing = describe_model(model), clock.timing_on(device, self._record)
         self._logs = [activity.pass_log(description, timing) for activity in running()]
         self._began = self._record and self._record()
 
-    def finish(self, start: float, end: float) -> None:
+    def finish(self, start: float, end: float, result: Any) -> None:
         events = (self._began, self._record()) if self._record else None
         for log in self._logs:
             log.add(start, end, self._tokens, events)
+        found, size = caches.cache_in(result), self._size
+        cache = None if found is None or size is None else caches.describe_cache(found, size[0])
+        for log in self._logs:
+            log.tally(size, self._gradients, cache)
 
 
 def _count_tokens(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The tokens that the pass reads. On a device it is a tensor, since reading it would wait."""
+    """The batch's shape, and its tokens. On a device those are a tensor: reading it would wait."""
     given = {model.main_input_name: args[0], **kwargs} if args else kwargs
     for side in ("", "decoder_"):
         ids = given.get(f"{side}input_ids")
@@ -130,11 +137,11 @@ def _count_tokens(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         if not side and mask is None and len(args) > 1:
             mask = _positional_mask(model, args)
         if getattr(mask, "ndim", 0) != 2 or shape == (1, 1):
-            return shape[0] * shape[1]
+            return shape, shape[0] * shape[1]
         # With a cache, the mask also covers the tokens of earlier passes.
         count = mask[:, -shape[1] :].count_nonzero()
-        return int(count) if count.device.type == "cpu" else count
-    return None
+        return shape, int(count) if count.device.type == "cpu" else count
+    return None, None
 
 
 def _positional_mask(model: Any, args: Sequence[Any]) -> Any:

@@ -19,6 +19,7 @@ from llmprof_magic.capture.hooks.huggingface.decoding import (
     Speculation,
 )
 from llmprof_magic.capture.hooks.huggingface.generation import Generation
+from llmprof_magic.capture.hooks.huggingface.models import describe_model
 from llmprof_magic.capture.hooks.huggingface.state import (
     compile_test,
     here,
@@ -132,6 +133,8 @@ def _around_loop(kind: type[Decoding], original: Function) -> Function:
             return original(self, *args, **kwargs)
         if here.busy:
             drafting = here.drafting
+            with faults_noted(_COUNTING):
+                describe_model(self)  # A draft model's weights count too.
             try:
                 here.drafting = True
                 return original(self, *args, **kwargs)

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from llmprof_magic.capture import overhead
-from llmprof_magic.capture.activity import running
+from llmprof_magic.capture.activity import faults_noted, running
 from llmprof_magic.capture.hooks.huggingface.decoding import Decoding
 from llmprof_magic.capture.hooks.huggingface.models import describe_model
 from llmprof_magic.capture.window import Window
@@ -43,6 +43,7 @@ class Generation:
             decoding.step(input_ids)
             if self._prefill is None and decoding.lengths:
                 self._prefill, self._window = self._window.split()
+                decoding.prefilled()
         except Exception as error:
             self._fault = describe(error)
 
@@ -52,6 +53,9 @@ class Generation:
             counters = self._window.close()[1]
             with overhead.charged():
                 call = self._call(status, result, final=True)
+                if call and self.decoding:
+                    with faults_noted("Weighing a cache"):
+                        self.decoding.add_sizes(call)
             if call and self._prefill:
                 call.prefill, call.decode = self._prefill, counters
             elif call:

@@ -29,7 +29,7 @@ def install(owner: type, patches: Patches) -> None:
                 model = loaded[0] if isinstance(loaded, tuple) else loaded
                 wrap_overrides(type(model), patches)  # Its class may be newly imported.
                 for activity, _ in windows:
-                    activity.number_of(describe_model(model))
+                    activity.number_of(describe_model(model, runs=False))
             return loaded
 
         return from_pretrained

@@ -1,0 +1,104 @@
+"""Causes in how the run sits on the hardware."""
+
+from __future__ import annotations
+
+import itertools
+
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.memory import breakdown
+from llmprof_magic.recording.inference import Model
+from llmprof_magic.recording.model import Recording
+from llmprof_magic.recording.units import GIB, counted, listed, show
+
+
+def near_memory_limit(analysis: Analysis) -> str | None:
+    recording, summary = analysis.recording, analysis.summary
+    remedy = "Try a smaller batch, shorter sequences or a smaller dtype."
+    if (share := summary["vram_peak_pct"] or 0) >= 90 and _uses_a_gpu(analysis):
+        return f"VRAM peaked at {share:.0f}% of a card's capacity. {remedy}"
+    used = (summary["ram_peak_bytes"] or 0) + (recording.others_ram_bytes or 0)
+    if recording.ram_limit_bytes and used >= 0.9 * recording.ram_limit_bytes:
+        limit = show("_bytes", recording.ram_limit_bytes)
+        return (
+            f"RAM peaked at {show('_bytes', used)} of {limit}, other processes included. {remedy}"
+        )
+    return f"An allocation did not fit in memory. {remedy}" if recording.out_of_memory else None
+
+
+def cpu_with_idle_gpu(analysis: Analysis) -> str | None:
+    if not _uses_a_gpu(analysis):
+        for card in analysis.cards:
+            busy_pct = card.util.mean(0.0, analysis.recording.wall_s)
+            if busy_pct is not None and busy_pct < 10:
+                return (
+                    f"The model ran on the CPU, while GPU {card.gpu.index} ({card.gpu.name}) was "
+                    f'{busy_pct:.0f}% busy. Try model.to("cuda"), and move the inputs too.'
+                )
+    return None
+
+
+def offloaded(analysis: Analysis) -> str | None:
+    memory, models = breakdown(analysis), _models_run(analysis.recording)
+    if not memory.offloaded_bytes or not any("," in (model.device or "") for model in models):
+        return None
+    where = "disk" if "disk" in memory.weights_by_device else "the CPU"
+    return (
+        f"{show('_bytes', memory.offloaded_bytes)} of {show('_bytes', memory.weights_bytes)} of "
+        f"weights are offloaded to {where}, and fetched for every token. Try a quantised or "
+        "smaller model that fits."
+    )
+
+
+def thread_oversubscription(analysis: Analysis) -> str | None:
+    recording = analysis.recording
+    each, cores = recording.environment.get("torch_threads"), recording.cpu_limit_cores
+    if not isinstance(each, int) or not cores or _uses_a_gpu(analysis):
+        return None
+    stretches = [(call.start_s, call.duration_s) for call in recording.calls]
+    stretches += [s for p in recording.passes for s in zip(p.start_s, p.duration_s, strict=True)]
+    edges = sorted(edge for t_s, d_s in stretches for edge in ((t_s, 1), (t_s + d_s - 1e-6, -1)))
+    at_once = max(itertools.accumulate(step for _, step in edges), default=1)
+    if at_once * each < 1.5 * max(cores, 1):
+        return None
+    who = f"{at_once} calls at once, each with" if at_once > 1 else "torch ran"
+    remedy = f"torch.set_num_threads({max(int(cores // at_once), 1)})"
+    return (
+        f"{who} {counted(each, 'thread')} on {counted(cores, 'core')}. "
+        f"Try {remedy if each > 1 else 'one batch in place of the threads'}."
+    )
+
+
+def gpu_shared(analysis: Analysis) -> str | None:
+    memory = breakdown(analysis)
+    # Where the driver lists no processes, allow for our own CUDA context.
+    others = memory.other_processes_bytes or (memory.unattributed_bytes or 0) - 1.5 * GIB
+    if memory.device != "VRAM" or others < max(GIB, 0.1 * (memory.limit_bytes or 0)):
+        return None
+    return (
+        f"Other processes hold {'' if memory.other_processes_bytes else 'at least '}"
+        f"{show('_bytes', others)} of the GPU, and share its time and power. Try nvidia-smi to "
+        "find them."
+    )
+
+
+def throttled(analysis: Analysis) -> str | None:
+    for card in analysis.gpu.cards if _uses_a_gpu(analysis) else ():
+        share, reasons = card.throttling()
+        if share and share >= 20:
+            remedy = "a higher power limit" if reasons == ["power cap"] else "better cooling"
+            return (
+                f"GPU {card.gpu.index}'s clock was held down by {listed(reasons)} in "
+                f"{share:.0f}% of readings. Try {remedy}."
+            )
+    return None
+
+
+def _uses_a_gpu(analysis: Analysis) -> bool:
+    """True unless it is known not to."""
+    models = _models_run(analysis.recording)
+    return not models or any(model.device != "cpu" for model in models)
+
+
+def _models_run(recording: Recording) -> list[Model]:
+    numbers = {call.model for call in recording.calls} | {p.model for p in recording.passes}
+    return [recording.models[number] for number in sorted(numbers)]

@@ -1,0 +1,140 @@
+"""Where the memory went, on the device that ran the model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.series import Series
+from llmprof_magic.recording.anatomy import Cache
+from llmprof_magic.recording.model import Recording
+
+_ACCELERATORS = ("cuda", "mps", "xpu")
+
+
+class Breakdown(NamedTuple):
+    """At the peak. What is not known is None."""
+
+    device: str
+    """"RAM" or "VRAM"."""
+    weights_bytes: int | None
+    """On every device, and on disk."""
+    weights_by_device: dict[str, int]
+    offloaded_bytes: int | None
+    """Those of the weights that are not in this memory."""
+    kv_cache_bytes: int | None
+    kv_bytes_per_token: int | None
+    other_bytes: int | None
+    allocator_slack_bytes: int | None
+    other_processes_bytes: int | None
+    unattributed_bytes: int | None
+    """Other processes and our CUDA context, where the driver does not tell them apart."""
+    peak_bytes: int | None
+    limit_bytes: int | None
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """Those that are known and not empty, to stack."""
+        known = self.weights_bytes is not None
+        parts = {
+            "weights": known and (self.weights_bytes or 0) - (self.offloaded_bytes or 0),
+            "KV cache": self.kv_cache_bytes,
+            "activations and the rest" if known else "this process": self.other_bytes,
+            "allocator slack": self.allocator_slack_bytes,
+            "other processes": self.other_processes_bytes,
+            "other processes and CUDA itself": self.unattributed_bytes,
+        }
+        return {name: size for name, size in parts.items() if size}
+
+
+def breakdown(analysis: Analysis) -> Breakdown:
+    recording, summary = analysis.recording, analysis.summary
+    weights = recording.weights
+    on_device = {place: size for place, size in weights.items() if place.startswith(_ACCELERATORS)}
+    in_vram = any(place.startswith("cuda") for place in on_device) or (
+        not weights and bool(summary["torch_peak_bytes"] or summary["vram_process_peak_bytes"])
+    )
+    resident = sum(on_device.values()) if on_device else weights.get("cpu", 0)
+    cache_bytes = _cache_peak(recording)
+    largest = max(_caches(recording), key=lambda cache: cache.peak_bytes, default=None)
+    per_token = largest and largest.token_bytes + sum(size for _, size in largest.windows)
+    sizes = _on_gpus(analysis) if in_vram else _on_host(analysis, unified=bool(on_device))
+    other = sizes["peak_bytes"] and (
+        sizes["peak_bytes"] - resident - (cache_bytes or 0) - (sizes["allocator_slack_bytes"] or 0)
+    )
+    return Breakdown(
+        device="VRAM" if in_vram else "RAM",
+        weights_bytes=sum(weights.values()) if weights else None,
+        weights_by_device=dict(weights),
+        offloaded_bytes=sum(weights.values()) - resident if weights else None,
+        kv_cache_bytes=cache_bytes,
+        kv_bytes_per_token=per_token or None,
+        # Below zero, some weights were mapped from their file and never read.
+        other_bytes=other if other is not None and other >= 0 else None,
+        **sizes,
+    )
+
+
+def _caches(recording: Recording) -> Iterator[Cache]:
+    yield from (call.cache for call in recording.calls if call.cache)
+    yield from (passes.cache for passes in recording.passes if passes.cache)
+
+
+def _cache_peak(recording: Recording) -> int | None:
+    """Calls that ran at once are taken to have been at their largest together."""
+    changes = sorted(
+        change
+        for call in recording.calls
+        if call.cache
+        for change in (
+            (call.start_s, call.cache.peak_bytes),
+            (call.start_s + call.duration_s, -call.cache.peak_bytes),
+        )
+    )
+    levels = itertools.accumulate(size for _, size in changes)
+    return max([*levels, *(cache.peak_bytes for cache in _caches(recording))], default=None)
+
+
+def _on_host(analysis: Analysis, *, unified: bool) -> dict[str, Any]:
+    recording = analysis.recording
+    # An accelerator's share of unified memory is not all in the RSS, and cannot be added to it.
+    mps = Series.of(recording, "mps_driver_bytes").peak()
+    return {
+        "peak_bytes": (mps and round(mps)) if unified else recording.counters.ram_peak_bytes,
+        "allocator_slack_bytes": None,
+        "other_processes_bytes": recording.others_ram_bytes,
+        "unattributed_bytes": None,
+        "limit_bytes": recording.ram_limit_bytes,
+    }
+
+
+def _on_gpus(analysis: Analysis) -> dict[str, Any]:
+    recording, cards = analysis.recording, analysis.gpu.cards
+    allocated = recording.counters.torch_peak_bytes
+    names = [name for name in recording.tracks if name.endswith("_torch")]
+    pools = Series.total([Series.of(recording, f"{name}_reserved_bytes") for name in names]).peak()
+    reserved = allocated and max(allocated, round(pools or 0))
+    listed, whole = (analysis.summary[f"vram_{key}_bytes"] for key in ("process_peak", "peak"))
+    # The driver is sampled, and may have missed the moment that torch's counter caught.
+    ours = max(round(listed or 0), reserved or 0) or None
+    rest = None if whole is None or ours is None else max(round(whole) - ours, 0)
+    capacities = [card.gpu.vram_total_bytes for card in cards]
+    return {
+        "peak_bytes": ours,
+        "allocator_slack_bytes": reserved - allocated if reserved and allocated else None,
+        "other_processes_bytes": rest if listed else None,
+        "unattributed_bytes": None if listed else rest,
+        "limit_bytes": sum(filter(None, capacities)) if cards and all(capacities) else None,
+    }
+
+
+def memory_unknowns(analysis: Analysis) -> Iterator[str]:
+    memory = breakdown(analysis)
+    if memory.weights_bytes is None:
+        yield "No transformers model was seen, so memory is not split into weights and cache."
+    elif memory.other_bytes is None:
+        yield "Activations are unknown: the weights were not all resident, or the peak is unknown."
+    if memory.device == "RAM":
+        yield "Allocator slack is known only on CUDA; in RAM it is part of the rest."

@@ -1,0 +1,191 @@
+"""What bounds a generation: reading memory, arithmetic, or neither."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections import defaultdict
+from typing import NamedTuple
+
+from llmprof_magic.analysis import sizes
+from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.stretches import covered_s
+from llmprof_magic.errors import LLMProfError
+from llmprof_magic.recording.anatomy import Calibration, Shape
+from llmprof_magic.recording.inference import Call, Model
+from llmprof_magic.recording.units import show
+
+# Below this share of the nearer roof, most of a step's time goes to something else.
+OVERHEAD_BELOW_PCT = 40
+
+
+class Work(NamedTuple):
+    """A typical step of one phase."""
+
+    phase: str
+    tokens: float
+    flops: float
+    moved_bytes: float
+    duration_s: float
+    total_s: float
+
+
+class Placed(NamedTuple):
+    """A phase under the roof."""
+
+    name: str
+    flops_per_byte: float
+    flops_per_s: float
+    mbu_pct: float
+    mfu_pct: float
+    tokens_per_s: float
+    best_tokens_per_s: float
+    bound: str
+    duration_s: float
+
+
+class Subject(NamedTuple):
+    model: Model
+    rows: int
+    works: list[Work]
+    share: float
+    """Of all generating time, in the calls that it stands for."""
+
+
+def subject_of(analysis: Analysis) -> Subject:
+    """The calls of one model and size that took longest. Raises if they cannot be modelled."""
+    recording = analysis.recording
+    groups: dict[tuple[int, int | None, int | None], list[Call]] = defaultdict(list)
+    for call in recording.calls:
+        if call.step_ends_s:
+            groups[call.model, call.rows, call.width].append(call)
+    if not groups:
+        raise LLMProfError("it needs a generate call, and this run has none")
+    calls = max(groups.values(), key=lambda calls: sum(call.duration_s for call in calls))
+    model, total_s = recording.models[calls[0].model], sum(c.duration_s for c in recording.calls)
+    shape, methods = model.shape, {call.method for call in calls}
+    caches = [call.cache for call in calls]
+    for applies, reason in (
+        (shape and shape.experts, "a mixture of experts reads only some of its weights"),
+        ("beam" in methods, "beam search also reorders its cache at every step"),
+        ("speculative" in methods, "a speculative step runs a draft, and checks several tokens"),
+        (shape and shape.encoder, "this model has an encoder, whose work is not modelled"),
+        (
+            len(recording.weights) > 1 or "," in (model.device or ","),
+            "the model is not on one device",
+        ),
+        (
+            total_s > 1.05 * covered_s(analysis.tokens.busy),
+            "several calls shared the device at once",
+        ),
+        (
+            not all(c and c.peak_bytes for c in caches),
+            "it ran without a KV cache that can be weighed",
+        ),
+        (any(c and c.state_bytes for c in caches), "recurrent layers are not modelled"),
+        (
+            any(call.timing == "launch" for call in calls),
+            "this device's steps are not timed exactly",
+        ),
+    ):
+        if applies:
+            raise LLMProfError(reason)
+    if shape is None or not all(map(sizes.Batch.of, calls)):
+        raise LLMProfError("this model's layers could not be counted")
+    works = [work for call in calls for work in _works(shape, call)]
+    typical = [
+        _typical(of) for p in ("prefill", "decode") if (of := [w for w in works if w.phase == p])
+    ]
+    share = sum(call.duration_s for call in calls) / total_s
+    return Subject(model, calls[0].rows or 1, typical, share)
+
+
+def _typical(works: list[Work]) -> Work:
+    middle = sorted(works, key=lambda work: work.duration_s)[(len(works) - 1) // 2]
+    return middle._replace(total_s=sum(work.total_s for work in works))
+
+
+def _works(shape: Shape, call: Call) -> list[Work]:
+    batch, cache, ends_s = sizes.Batch.of(call), call.cache, call.step_ends_s
+    assert batch
+    assert cache
+    rows, width, new = batch
+
+    def step(phase: str, fed: int, new: int, duration_s: float, total_s: float) -> Work:
+        # Each weight is one multiplication and one addition; so is each key, and each value.
+        context = width + new - 1 - (fed - 1) / 2
+        seen = [(size, min(context, window)) for window, size in cache.windows]
+        seen.append((cache.token_bytes, context))
+        attended = sum(size * n for size, n in seen) / (sum(size for size, _ in seen) or 1)
+        attention = 4 * shape.layers * shape.heads * shape.head_size * attended
+        flops = rows * (
+            fed * (2 * shape.multiplied + attention) + 2 * shape.hidden * shape.vocabulary
+        )
+        moved = shape.read_bytes + sizes.cache_after(cache, batch._replace(new_tokens=new))
+        return Work(phase, rows * fed, flops, moved, duration_s, total_s)
+
+    fed = max(width - max(request.cached_tokens for request in call.requests), 1)
+    works = [step("prefill", fed, 1, ends_s[0], ends_s[0])]
+    if len(ends_s) > 1:
+        gap_s = statistics.median(b - a for a, b in itertools.pairwise(ends_s))
+        works.append(step("decode", 1, 1 + (new + 1) // 2, gap_s, ends_s[-1] - ends_s[0]))
+    return [work for work in works if work.duration_s > 0]
+
+
+def place(subject: Subject, roof: Calibration) -> list[Placed]:
+    read_bytes = subject.model.shape.read_bytes if subject.model.shape else 0
+    if read_bytes <= (roof.fast_cache_bytes or 0):
+        raise LLMProfError(
+            f"its {show('_bytes', read_bytes)} of weights fit in the processor's "
+            f"{show('_bytes', roof.fast_cache_bytes)} cache, so the memory's bandwidth is no limit"
+        )
+    placed = []
+    for phase, tokens, flops, moved_bytes, duration_s, total_s in subject.works:
+        mbu_pct = 100 * moved_bytes / duration_s / roof.bytes_per_s
+        mfu_pct = 100 * flops / duration_s / roof.flops_per_s
+        nearest_pct = max(mbu_pct, mfu_pct)
+        bound = "memory" if mbu_pct >= mfu_pct else "compute"
+        placed.append(
+            Placed(
+                name=phase,
+                flops_per_byte=flops / moved_bytes,
+                flops_per_s=flops / duration_s,
+                mbu_pct=mbu_pct,
+                mfu_pct=mfu_pct,
+                tokens_per_s=tokens / duration_s,
+                best_tokens_per_s=tokens / duration_s * 100 / nearest_pct,
+                bound="overhead" if nearest_pct < OVERHEAD_BELOW_PCT else bound,
+                duration_s=total_s,
+            )
+        )
+    return placed
+
+
+def verdict_on(phase: Placed) -> str:
+    best = show("tokens_per_s", phase.best_tokens_per_s)
+    pace = f"{show('tokens_per_s', phase.tokens_per_s)} of a possible {best}"
+    mbu, mfu = (
+        f"{phase.mbu_pct:.0f}% of the memory's bandwidth",
+        f"{phase.mfu_pct:.0f}% of the arithmetic",
+    )
+    evidence = {
+        "memory": f"reading the weights and the cache takes {mbu}",
+        "compute": f"it uses {mfu} that this device can do",
+        "overhead": f"it uses {mbu} and {mfu}; the rest is Python, launches or slow kernels",
+    }[phase.bound]
+    return f"{phase.name.capitalize()} is bound by {phase.bound}: {evidence} ({pace})."
+
+
+def notes_on(subject: Subject, placed: list[Placed]) -> list[str]:
+    notes = []
+    if subject.share < 0.95:
+        notes.append(
+            f"This describes the calls of {subject.model.short_name} at batch size {subject.rows} "
+            f"and one prompt length, which took {subject.share:.0%} of the generating time."
+        )
+    if any(max(phase.mbu_pct, phase.mfu_pct) > 105 for phase in placed):
+        notes.append(
+            "A phase is above its roof: the machine was busier during the calibration, or the "
+            "model has faster kernels than a plain product in its dtype."
+        )
+    return notes

@@ -1,0 +1,63 @@
+"""How large a cache and the activations are, for a batch of a given size."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from llmprof_magic.recording.anatomy import Cache, Shape
+from llmprof_magic.recording.inference import Call
+
+
+class Batch(NamedTuple):
+    rows: int
+    prompt_tokens: int
+    """The width of the padded batch."""
+    new_tokens: int
+
+    @classmethod
+    def of(cls, call: Call) -> Batch | None:
+        if not (call.rows and call.width and call.step_lengths):
+            return None
+        return cls(call.rows, call.width, call.step_lengths[-1])
+
+
+def cache_after(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -> int:
+    """Its bytes once the batch has its new tokens. The last has no entry: it is never read."""
+    rows, prompt, new = batch
+    # The decoder of an encoder-decoder begins with its start token alone.
+    held = reserved_tokens or (1 if cache.encoder_token_bytes else prompt) + new - 1
+    # A window is cut from the prompt's whole tensor, which lives on until the next step.
+    whole = new == 1 and not reserved_tokens
+    windows = sum(size * (held if whole else min(held, window)) for window, size in cache.windows)
+    fixed = cache.encoder_token_bytes * prompt + cache.state_bytes
+    return rows * (cache.token_bytes * held + windows + fixed)
+
+
+def cache_peak(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -> int:
+    moments = (batch, batch._replace(new_tokens=1))
+    return max(cache_after(cache, moment, reserved_tokens) for moment in moments)
+
+
+def follows_formula(call: Call) -> bool:
+    """Whether `cache_peak` gives exactly what was measured. If not, it must not be relied on."""
+    batch, cache = Batch.of(call), call.cache
+    return bool(
+        batch and cache and cache_peak(cache, batch, cache.reserved_tokens) == cache.peak_bytes
+    )
+
+
+def prefill_bytes(shape: Shape, batch: Batch) -> int:
+    """An estimate of what one layer holds while it reads the prompts, and the logits."""
+    rows, prompt, _ = batch
+    feed_forward = 4 * shape.feed_forward + 6 * shape.hidden
+    scores = 3 * shape.heads * prompt + 8 * shape.hidden if shape.eager_attention else 0
+    return rows * prompt * max(feed_forward, scores) * shape.element_bytes + _logits(shape, rows)
+
+
+def decode_bytes(shape: Shape, batch: Batch, cache_bytes: int) -> int:
+    """An estimate of what a decoding step holds: a layer's cache is copied as it grows."""
+    return cache_bytes // max(shape.layers, 1) + _logits(shape, batch.rows)
+
+
+def _logits(shape: Shape, rows: int) -> int:
+    return 3 * 4 * rows * shape.vocabulary  # As computed, as float32, and as processed.
