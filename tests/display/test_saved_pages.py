@@ -6,9 +6,12 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter, MarkdownExporter
-from support.lab import CHART
-from support.recordings import MARKUP, noisy_profile
+from support.lab import CHART, SHEET
+from support.models import dictated
+from support.recordings import MARKUP, noisy_profile, timed_profile
 from support.tools import clean_environment
+
+from llmprof_magic import compare
 
 pytestmark = pytest.mark.browser
 
@@ -65,3 +68,42 @@ def test_with_no_widgets_the_card_is_there_and_nbconvert_shows_its_picture(page,
     picture = page.locator(".llmprof-card img")
     assert picture.is_visible()
     assert picture.evaluate("(image) => image.naturalWidth") > 700
+
+
+@pytest.mark.model
+def test_the_replay_steps_through_text_cache_and_curves(page, tmp_path):
+    text = f" one two {MARKUP}"
+    profile = dictated(text)
+    page.goto(profile.save(tmp_path / "run.html").as_uri())
+    replay = page.locator(".llmprof-replay")
+    slider = replay.get_by_role("slider")
+    slider.scroll_into_view_if_needed()
+    veil = "(chart) => chart.panels.get('cache')?.parts.get('bands').data.start_s.at(-1)"
+    steps = profile.steps
+    for token, word in ((1, " one"), (2, " two")):
+        slider.fill(str(token))
+        assert replay.locator("mark").inner_text() == word
+        # The prompt has three tokens, and each takes 36 KiB.
+        assert f"{36 * (3 + token - 1)} KiB" in replay.inner_text()
+        end_s = (steps.start_s + steps.duration_s)[token - 1]
+        chart = replay.locator(CHART).element_handle()
+        page.wait_for_function(f"(chart) => Math.abs(({veil})(chart) - {end_s}) < 1e-4", arg=chart)
+    slider.fill(str(len(steps) - 2))
+    replay.get_by_role("button", name="Play").click()
+    replay.get_by_text(f"{len(steps)} of {len(steps)}").wait_for()
+    assert text in replay.inner_text()
+    assert (page.hosts, page.errors, page.evaluate("window.hacked")) == (set(), [], None)
+
+
+def test_a_saved_comparison_is_interactive(page, tmp_path):
+    both = compare(
+        timed_profile([1.0, 1.1], label=MARKUP), timed_profile([2.0, 2.1], label="$$x$$")
+    )
+    page.goto(both.save(tmp_path / "c.html").as_uri())
+    page.locator(f"{SHEET} img").wait_for(state="hidden")
+    box = page.locator(SHEET).bounding_box()
+    page.mouse.move(box["x"] + 100, box["y"] + 48, steps=3)
+    assert (
+        f"{MARKUP}: 1.05 s over 2 runs" in page.locator(".bk-tooltip-content:visible").inner_text()
+    )
+    assert (page.hosts, page.errors, page.evaluate("window.hacked")) == (set(), [], None)

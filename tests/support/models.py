@@ -132,3 +132,20 @@ class Fatal:
         if len(scores) == self.raises_at:
             raise torch.OutOfMemoryError
         return scores
+
+
+def dictated(text, slow_token=None, **options):
+    """A profile in which distilgpt2 is made to say `text`."""
+    model, tokenizer = pretrained(DISTILGPT2)
+    ids = tokenizer(text).input_ids
+    wanted = iter(enumerate(ids))
+
+    def force(_, scores):
+        number, token = next(wanted)
+        time.sleep(0.5 * (number == slow_token))
+        return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor([token]), 0)
+
+    batch = tokenizer("My secret prompt", return_tensors="pt")
+    with Profiler(**options) as profiler:
+        model.generate(**batch, max_new_tokens=len(ids), logits_processor=[force])
+    return profiler.result

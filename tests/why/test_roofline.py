@@ -1,0 +1,95 @@
+import threading
+
+import pytest
+import torch
+from support.models import DISTILGPT2, delayed, pretrained, profiled, prompts, tiny
+from torch.utils.flop_counter import FlopCounterMode
+
+from llmprof_magic import load
+from llmprof_magic.profile import recording_of
+from llmprof_magic.recording.anatomy import Calibration
+
+
+def under(profile, bytes_per_s=1e9, flops_per_s=1e9, fast_cache_bytes=None):
+    """Explain it on a device of a known speed."""
+    roof = Calibration("cpu", "float32", bytes_per_s, flops_per_s, fast_cache_bytes)
+    recording_of(profile).calibration = roof
+    return profile.explain()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_operations_of_a_step_are_those_that_torch_counts(kind):
+    model = tiny(kind)
+    model.set_attn_implementation("eager")
+    counted = []
+    for new in (1, 2):
+        with FlopCounterMode(display=False) as counter:
+            model.generate(**prompts(9, 9, 9), max_new_tokens=new)
+        counted.append(counter.get_total_flops())
+    profile, _ = profiled(model.generate, **prompts(9, 9, 9), max_new_tokens=2)
+    flops = under(profile).phases.flops_per_s * list(profile.steps.duration_s)
+    assert flops["decode"] == pytest.approx(counted[1] - counted[0], rel=0.01)
+    # torch also counts the half of the attention that the causal mask throws away.
+    assert flops["prefill"] == pytest.approx(counted[0], rel=0.04)
+
+
+@pytest.mark.model
+def test_each_verdict_on_a_device_that_is_short_of_that_thing():
+    model, _ = pretrained(DISTILGPT2)
+    profile, _ = profiled(model.generate, **prompts(4), min_new_tokens=12, max_new_tokens=12)
+    step_s = profile.summary["itl_p50_s"]
+    # All weights but the 1,024 x 768 positions, and a cache of 10 tokens.
+    read_bytes = 327_650_304 - 1024 * 768 * 4 + 10 * 36_864
+    memory = under(profile, read_bytes / step_s / 0.8, 1e15)
+    assert (memory.bound, memory.mbu_pct) == ("memory", pytest.approx(80, abs=0.1))
+    assert memory.best_tokens_per_s == pytest.approx(1 / step_s / 0.8, rel=0.01)
+    assert memory.verdict.startswith("Decode is bound by memory")
+    assert under(profile, 1e15, 2 * 81e6 / step_s / 0.8).bound == "compute"
+    assert under(profile, 1e15, 1e15).bound == "overhead"
+
+
+def at_once():
+    model, options = delayed(tiny(), 0.1, 0.1), {**prompts(4), "max_new_tokens": 3}
+    other = threading.Thread(target=model.generate, kwargs=options)
+    other.start()
+    model.generate(**options)
+    other.join()
+
+
+@pytest.mark.parametrize(
+    ("run", "reason"),
+    [
+        (lambda: tiny("mixtral").generate(**prompts(4), max_new_tokens=3), "mixture of experts"),
+        (lambda: tiny().generate(**prompts(4), max_new_tokens=3, num_beams=2), "beam"),
+        (lambda: tiny().generate(**prompts(4), max_new_tokens=3), "fit in the processor's"),
+        (lambda: tiny("t5").generate(**prompts(4), max_new_tokens=3), "encoder"),
+        (lambda: tiny().generate(**prompts(4), max_new_tokens=3, use_cache=False), "without a KV"),
+        (at_once, "at once"),
+        (bool, "needs a generate call"),
+    ],
+)
+def test_where_the_model_of_the_work_fails_it_says_so(run, reason):
+    explanation = under(profiled(run)[0], fast_cache_bytes=2**20)
+    assert reason in explanation.verdict
+    assert explanation.bound is explanation.mbu_pct is explanation.best_tokens_per_s is None
+
+
+@pytest.mark.model
+def test_a_real_calibration_is_saved_and_never_taken_for_other_hardware(tmp_path):
+    model, _ = pretrained(DISTILGPT2)
+    profile, _ = profiled(model.generate, **prompts(4), min_new_tokens=4, max_new_tokens=4)
+    foreign = load(profile.save(tmp_path / "before.json"))
+    recording_of(foreign).environment["cpu"] = "Another"
+    assert "other hardware" in foreign.explain().verdict
+
+    state = torch.get_rng_state()
+    explanation = profile.explain()
+    assert torch.equal(state, torch.get_rng_state())
+    roof = recording_of(profile).calibration
+    assert 1e8 < roof.bytes_per_s < 1e13
+    assert 1e8 < roof.flops_per_s < 1e15
+    foreign = load(profile.save(tmp_path / "after.json"))
+    recording_of(foreign).environment["cpu"] = "Another"
+    assert foreign.explain() == explanation
+    page = profile.save(tmp_path / "run.html").read_text(encoding="utf-8")
+    assert ("llmprof-explanation" in page) == (explanation.bound is not None)
