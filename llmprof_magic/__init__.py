@@ -10,6 +10,7 @@ from typing import Any
 from llmprof_magic.bench.functions import benchmark, benchmark_each
 from llmprof_magic.bench.models import compare_models
 from llmprof_magic.capture.spans import span
+from llmprof_magic.capture.streams import stream
 from llmprof_magic.comparison import Comparison, compare
 from llmprof_magic.errors import FileError, LLMProfError, OptionError
 from llmprof_magic.notebook import workbench
@@ -33,6 +34,7 @@ __all__ = [
     "history",
     "load",
     "span",
+    "stream",
     "workbench",
 ]
 

@@ -37,6 +37,19 @@ def add_sampling(parser: argparse.ArgumentParser, *gpu_aliases: str) -> None:
         action="append",
         help="A GPU's index in nvidia-smi; repeatable. Default: all that the process can see.",
     )
+    add(
+        "--pid",
+        metavar="PID",
+        type=int,
+        action="append",
+        help="Also watch this process and its children, such as a model server; repeatable.",
+    )
+    add(
+        "--cpu-watts",
+        metavar="W",
+        type=float,
+        help="Where no sensor exists, estimate CPU power from this figure for full load.",
+    )
     add("--no-text", action="store_true", help="Keep no generated tokens. Prompts are never kept.")
     add(
         "--no-reset-peaks",
@@ -51,6 +64,8 @@ def sampling_of(given: argparse.Namespace) -> dict[str, Any]:
         "label": given.label,
         "interval": given.interval,
         "gpus": given.gpu,
+        "pids": given.pid,
+        "cpu_watts": given.cpu_watts,
         "keep_text": not given.no_text,
         "reset_peaks": not given.no_reset_peaks,
     }

@@ -62,15 +62,19 @@ def _host(recording: Recording, exact: bool) -> Iterator[Check]:
     yield _check(recording, "RAM", "ram_bytes", ram, _why_not(recording, "ram"))
     sampled = "peaks are lower bounds; exact ones need Linux and a writable /proc/self/clear_refs"
     yield Check("Exact peak RAM", exact, "" if exact else sampled)
+    why_not = f"{_why_not(recording, 'cpu_power')} --cpu-watts W draws an estimate."
+    yield _check(recording, "CPU power", "cpu_power_w", "{} now", why_not)
     yield _check(recording, "Child processes", "children_cpu_s", "")
 
 
 def _gpus(recording: Recording) -> Iterator[Check]:
     if not recording.gpus:
-        yield Check("NVIDIA GPU", False, _why_not(recording, "vram"))
+        yield Check("GPU", False, _why_not(recording, "vram"))
     for gpu in recording.gpus:
         driver = recording.environment["nvidia_driver"]
-        yield Check(f"GPU {gpu.index}", True, f"{gpu.name}, driver {driver}")
+        yield Check(
+            f"GPU {gpu.index}", True, f"{gpu.name}, driver {driver}" if driver else gpu.name
+        )
         yield from _card(recording, gpu)
 
 

@@ -22,6 +22,8 @@ class Profiler:
         label: The run's name in charts and tables. The default is the model's.
         interval: Seconds between samples, from 0.005 to 60. GPUs are read at most every 0.05.
         gpus: Indexes as nvidia-smi shows them. The default is those that the process can see.
+        pids: Other processes to watch with their children, such as a model server.
+        cpu_watts: The CPU's power at full load, for an estimate where there is no sensor.
         keep_text: False keeps the generated tokens out of the result. Prompts are never kept.
         reset_peaks: False leaves torch's and the system's peak counters alone; the peaks may
             then be lower bounds.
@@ -34,12 +36,20 @@ class Profiler:
         label: str | None = None,
         interval: float = settings.DEFAULT_INTERVAL_S,
         gpus: int | Iterable[int] | None = None,
+        pids: int | Iterable[int] | None = None,
+        cpu_watts: float | None = None,
         keep_text: bool = True,
         reset_peaks: bool = True,
         live: bool = False,
     ) -> None:
         self._settings = settings.checked(
-            label=label, interval=interval, gpus=gpus, keep_text=keep_text, reset_peaks=reset_peaks
+            label=label,
+            interval=interval,
+            gpus=gpus,
+            pids=pids,
+            cpu_watts=cpu_watts,
+            keep_text=keep_text,
+            reset_peaks=reset_peaks,
         )
         self._live = live
         self._session: Session | None = None

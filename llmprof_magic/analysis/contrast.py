@@ -77,11 +77,13 @@ class Contrast:
     @property
     def memory_key(self) -> str:
         """The narrowest peak that holds every row's model."""
-        models = [model for entry in self.counted for model in entry.recording.models]
+        models = [m for entry in self.counted for m in entry.recording.models if m.device]
         on_gpus = ("torch_peak_bytes", "vram_process_peak_bytes", "vram_peak_bytes")
         keys = (
             () if any(model.device == "cpu" for model in models) else on_gpus[: 3 if models else 2]
         )
+        if not models and all(entry.recording.pids for entry in self.counted):
+            keys += ("children_ram_peak_bytes",)
         return next((key for key in keys if self.all_have(key)), "ram_peak_bytes")
 
     def paired(self, entry: Entry) -> bool:

@@ -67,6 +67,7 @@ class Analysis:
         self.load = Analysis(recording.load) if recording.load else None
         self._phases = phases_of(recording.whole())
         self._children_cpu = Series.of(recording, "children_cpu_s")
+        self._cpu_energy = Series.of(recording, "cpu_energy_j")
         self._children_ram = Series.of(recording, "children_ram_bytes")
 
     @cached_property
@@ -87,9 +88,29 @@ class Analysis:
 
     def token_figures(self, tokens: Tokens) -> Figures:
         count = tokens.figures.get("output_tokens")
-        joules = self.over(tokens.busy)["gpu_energy_j"] if count and self.cards else None
-        per_token_j = joules / count if joules and count else None
-        return tokens.figures | {"gpu_energy_per_token_j": per_token_j}
+        measured = self.cards or self._cpu_energy
+        spent = self.over(tokens.busy) if count and measured and self.made_here else {}
+        return tokens.figures | {
+            f"{part}_energy_per_token_j": joules / count if joules and count else None
+            for part in ("gpu", "cpu")
+            for joules in [spent.get(f"{part}_energy_j")]
+        }
+
+    @cached_property
+    def made_here(self) -> bool:
+        """Whether the watched hardware made the tokens. Even localhost may be a tunnel."""
+        recording = self.recording
+        origins = {call.origin for call in recording.calls} - {"process"}
+        if not origins or "remote" in origins:
+            return not origins
+        cpu_pct = self.window(0.0, recording.wall_s, recording.counters, edges=True)["cpu_mean_pct"]
+        return bool(recording.pids) or any(card.used for card in self.cards) or (cpu_pct or 0) >= 50
+
+    @cached_property
+    def estimate_w(self) -> float | None:
+        """The user's watts for one busy core, unless the CPU's power was measured."""
+        watts, cores = self.recording.cpu_watts, self.recording.cpu_limit_cores
+        return watts / cores if watts and cores and not self._cpu_energy else None
 
     def run_at(self, t_s: float) -> int:
         """The number of the run that was going on; one past the last for a run cut short."""
@@ -107,8 +128,8 @@ class Analysis:
                 "status": call.status,
                 "start_s": call.start_s,
                 "prompt_tokens": request.prompt_tokens,
-                "output_tokens": request.output_tokens,
-                "counted_as": "tokens",
+                "output_tokens": request.output_tokens if call.counted_as else None,
+                "counted_as": call.counted_as,
                 "ttft_s": ttft_s,
                 "tpot_s": tpot_s,
                 "latency_s": latency_s if call.status == "ok" else None,
@@ -123,6 +144,9 @@ class Analysis:
             {"name": name, "duration_s": covered_s(stretches), **self.over(stretches)}
             for name, stretches in self._phases.items()
         ]
+        if not self.made_here:
+            unknown = dict.fromkeys(key for key in SPAN_KEYS if "energy" in key)
+            rows = [row | unknown for row in rows]
         if self.load:
             figures = {key: self.load.summary[key] for key in SPAN_KEYS}
             rows.insert(0, {"name": "load", "duration_s": self.load.recording.wall_s, **figures})
@@ -169,5 +193,7 @@ class Analysis:
             "ram_increase_bytes": None if peak is None or start is None else peak - start,
             "children_ram_peak_bytes": round(children) if children else None,
             "torch_peak_bytes": counters.torch_peak_bytes,
+            "cpu_energy_j": self._cpu_energy.rise(start_s, end_s) or None,
+            "cpu_energy_estimate_j": cpu_s * self.estimate_w if cpu_s and self.estimate_w else None,
             **self.gpu.figures(start_s, end_s, edges=edges),
         }

@@ -9,7 +9,7 @@ from llmprof_magic.analysis.gpu import CardReadings
 from llmprof_magic.analysis.memory import memory_unknowns
 from llmprof_magic.analysis.runs import run_caveats
 from llmprof_magic.analysis.series import stalls
-from llmprof_magic.analysis.token_notes import token_caveats, token_unknowns
+from llmprof_magic.analysis.token_notes import server_caveats, token_caveats, token_unknowns
 from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.metrics import QUANTITIES
 from llmprof_magic.recording.model import Recording
@@ -27,7 +27,13 @@ def missing_lines(recording: Recording) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for quantity, title in QUANTITIES.items():
         if missing := recording.missing.get(quantity):
-            by_reason.setdefault(missing.reason, []).append(title)
+            reason = missing.reason
+            if quantity == "cpu_power" and (watts := recording.cpu_watts):
+                title = "CPU power sensor"
+                reason += f". The dashed line is an estimate, from {watts:g} W at full load"
+            elif quantity == "cpu_power":
+                reason += "; --cpu-watts W draws an estimate"
+            by_reason.setdefault(reason, []).append(title)
     return [f"No {listed(titles, 'or')}: {reason}." for reason, titles in by_reason.items()]
 
 
@@ -38,6 +44,7 @@ def caveats(analysis: Analysis) -> list[str]:
         *recording.notes,
         *run_caveats(analysis),
         *token_caveats(analysis),
+        *server_caveats(analysis),
         *_stall_note(recording),
         *_gpu_notes(analysis),
     ]
@@ -97,7 +104,8 @@ def _unknowns(analysis: Analysis) -> Iterator[str]:
         yield "torch held no CUDA memory, so it has no peak."
     if summary["children_ram_peak_bytes"] is None:
         yield "No child process's memory was seen."
-    yield "CPU energy is not measured."
+    if summary["cpu_energy_j"]:
+        yield "CPU energy is the whole sockets' and their memory's, other processes included."
     yield from token_unknowns(analysis)
     yield from memory_unknowns(analysis)
 

@@ -57,7 +57,7 @@ def subject_of(analysis: Analysis) -> Subject:
     recording = analysis.recording
     groups: dict[tuple[int, int | None, int | None], list[Call]] = defaultdict(list)
     for call in recording.calls:
-        if call.step_ends_s:
+        if call.step_ends_s and call.origin == "process":
             groups[call.model, call.rows, call.width].append(call)
     if not groups:
         raise LLMProfError("it needs a generate call, and this run has none")

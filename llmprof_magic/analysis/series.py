@@ -127,6 +127,23 @@ def marked_peak(recording: Recording, name: str) -> tuple[float, float] | None:
     return float(t_s[row]), float(highs[row])
 
 
+def power_estimate(
+    recording: Recording, load: tuple[Floats, Floats] | None = None
+) -> tuple[Floats, Floats] | None:
+    """Our share of the cores, times the user's figure for full load. `load` is our CPU curve."""
+    watts, cores, track = (
+        recording.cpu_watts,
+        recording.cpu_limit_cores,
+        recording.track_of("cpu_pct"),
+    )
+    if not (watts and cores and track and "cpu_power" in recording.missing):
+        return None
+    t_s, load_pct = load or track.series("cpu_pct")
+    if len((children := recording.readings("children_cpu_pct"))[0]):
+        load_pct = load_pct + np.interp(t_s, *children)
+    return t_s, load_pct / 100 * watts / cores
+
+
 def stalls(recording: Recording) -> list[tuple[float, float]]:
     """The stretches in which the host's sampler could not run."""
     track = recording.tracks.get("host")

@@ -53,6 +53,8 @@ def phases_of(progress: Progress) -> dict[str, list[Stretch]]:
         if span.kind == "load":
             found["load"].append(Stretch(span.start_s, span.end_s, span.counters))
     for call in progress.calls:
+        if not call.streamed or (call.origin != "process" and call.status in ("error", "retried")):
+            continue
         end_s = call.start_s + call.duration_s
         decoded = len(call.step_ends_s) > 1 or (call.step_ends_s and call.status != "ok")
         turn_s = call.start_s + call.step_ends_s[0] if decoded else end_s

@@ -10,7 +10,7 @@ from llmprof_magic.analysis.contrast import FIGURE_KEYS, RATIO_KEYS, Contrast
 from llmprof_magic.analysis.figures import REQUEST_KEYS, SPAN_KEYS, Analysis
 from llmprof_magic.analysis.gpu import CardReadings
 from llmprof_magic.analysis.runs import RUN_KEYS, run_rows
-from llmprof_magic.analysis.series import nearest
+from llmprof_magic.analysis.series import nearest, power_estimate
 from llmprof_magic.recording.model import Gpu, Recording
 from llmprof_magic.recording.units import scale_for
 
@@ -40,6 +40,8 @@ def samples(recording: Recording) -> pd.DataFrame:
         for name in track.names:
             if is_curve(name):
                 columns[name] = np.where(near, track.series(name)[1][rows], np.nan)
+    if estimate := power_estimate(recording):
+        columns["cpu_power_estimate_w"] = estimate[1]
     return _table(columns, list(columns))
 
 

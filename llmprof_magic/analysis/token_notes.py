@@ -10,7 +10,13 @@ from llmprof_magic.analysis.tokens import FEWEST_FOR_TAILS
 from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.units import counted, listed
 
-_ENDINGS = {"error": "failed", "interrupted": "interrupted", "running": "still running at the end"}
+_ENDINGS = {
+    "error": "failed",
+    "interrupted": "interrupted",
+    "running": "still running at the end",
+    "closed": "closed early",
+    "retried": "retried",
+}
 
 
 def token_caveats(analysis: Analysis) -> Iterator[str]:
@@ -28,17 +34,33 @@ def token_caveats(analysis: Analysis) -> Iterator[str]:
         yield "Forward passes on this device have no latency: only their launch could be timed."
 
 
+def server_caveats(analysis: Analysis) -> Iterator[str]:
+    calls = [call for call in analysis.recording.calls if call.origin != "process"]
+    if any(call.counted_as == "chunks" and call.step_ends_s for call in calls):
+        asking = any(call.origin != "stream" for call in calls)
+        hint = ' stream_options={"include_usage": True} asks a server for its counts.' * asking
+        yield f"Output is counted in chunks, which may hold more than one token.{hint}"
+    if any(call.counted_as is None and call.status == "ok" for call in calls):
+        yield "Output tokens are unknown: an answer came with no usage figures."
+    if any(not call.streamed for call in calls):
+        yield "A call that is not streamed has no TTFT or TPOT."
+    if any(call.origin == "remote" for call in calls):
+        yield "The server is another machine: the hardware figures are not the cost of its tokens."
+    elif calls and not analysis.made_here:
+        yield "The engine was not watched, so its tokens have no energy. --pid adds a local server."
+
+
 def token_unknowns(analysis: Analysis) -> Iterator[str]:
     summary, tokens = analysis.summary, analysis.tokens
     if summary["load_s"] is None:
         yield "No model was loaded with from_pretrained."
     if summary["requests"] is None:
-        yield "No transformers inference was seen, so there are no token figures."
+        yield "No transformers inference, openai call or stream was seen."
     elif not tokens.calls:
         yield "Forward passes outside generate are steps; they have no requests or output tokens."
     else:
         if summary["prompt_tokens"] is None and summary["output_tokens"]:
-            yield "Prompt tokens are unknown: a model's input was not text."
+            yield "Prompt tokens are unknown: an input was not text, or no count was given."
         if summary["tpot_s"] is None:
             yield "TPOT and ITL need a request with at least two tokens."
         if summary["latency_p95_s"] is None:

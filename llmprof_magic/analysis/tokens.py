@@ -29,8 +29,11 @@ class Timed(NamedTuple):
 
 def timed(call: Call, request: Request) -> Timed:
     count, ends_s = request.output_tokens, call.step_ends_s
-    if not count:
-        return Timed(call, request)
+    if call.status == "retried" or (call.status == "error" and call.origin != "process"):
+        return Timed(call, request)  # Its times are those of a fault, or of waiting to try again.
+    if not call.streamed or not count:
+        done = call.status == "ok" and call.origin != "process"
+        return Timed(call, request, latency_s=call.duration_s if done else None)
     # No beam is known to be the answer before the search has ended.
     last = -1 if call.method == "beam" else bisect.bisect_left(call.step_lengths, count)
     tpot_s = (ends_s[last] - ends_s[0]) / (count - 1) if count > 1 else None
@@ -93,15 +96,17 @@ class Tokens:
         finished, busy_s = self.finished, covered_s(self.busy)
         # An interrupted generation had a real first token and pace, but has no latency.
         paced = finished or self.requests
-        stepped = [call for call in self.calls if call.step_ends_s]
+        stepped = list({id(r.call): r.call for r in self.requests if r.ttft_s is not None}.values())
         read = [call for call in stepped if prefilled(call) is not None]
         prefill_s = covered_s(Stretch(c.start_s, c.start_s + c.step_ends_s[0]) for c in read)
         gaps_s = np.concatenate([[], *(np.diff(call.step_ends_s) for call in stepped)])
+        answered = [row for row in self.requests if row.call.status in ("ok", "retried")]
         output_tokens = sum(row.request.output_tokens for row in self.requests)
-        prompts = [row.request.prompt_tokens for row in self.requests if row.ttft_s is not None]
+        prompts = [row.request.prompt_tokens for row in self.requests if row.request.output_tokens]
+        uncounted = any(row.call.counted_as is None for row in answered)
         return {
             "prompt_tokens": total(prompts),
-            "output_tokens": output_tokens,
+            "output_tokens": None if uncounted else output_tokens,
             "ttft_s": _percentile((row.ttft_s for row in paced), 50),
             "tpot_s": _percentile((row.tpot_s for row in paced), 50),
             "latency_s": _percentile((row.latency_s for row in finished), 50),
@@ -110,8 +115,8 @@ class Tokens:
             "prefill_tokens_per_s": _rate(total(map(prefilled, read)), prefill_s),
             "itl_p50_s": float(np.median(gaps_s)) if len(gaps_s) else None,
             "itl_p95_s": float(np.percentile(gaps_s, 95)) if len(gaps_s) else None,
-            "output_tokens_per_s": _rate(output_tokens, busy_s),
-            "requests_per_s": _rate(len(finished), busy_s),
+            "output_tokens_per_s": None if uncounted else _rate(output_tokens, busy_s),
+            "requests_per_s": _rate(len(answered), busy_s),
         }
 
     @cached_property
@@ -123,7 +128,7 @@ class Tokens:
     def step_blocks(self) -> Iterator[dict[str, Any]]:
         """The columns of the table of steps, a block for each call and each set of passes."""
         for call, number in zip(self.calls, self.numbers, strict=False):
-            if count := len(call.step_ends_s):
+            if call.streamed and (count := len(call.step_ends_s)):
                 edges_s, new = np.concatenate([[0], call.step_ends_s]), gained(call)
                 prompt = prefilled(call)
                 yield {

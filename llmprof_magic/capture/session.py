@@ -21,7 +21,7 @@ from llmprof_magic.capture.sensors.base import Context, Sensor
 from llmprof_magic.capture.settings import Settings
 from llmprof_magic.capture.ticker import start_thread, tick_until
 from llmprof_magic.capture.window import Window
-from llmprof_magic.errors import describe
+from llmprof_magic.errors import describe, is_interrupt
 from llmprof_magic.recording.model import Recording, Run, Status
 
 
@@ -38,6 +38,8 @@ class Session:
             wall_s=0.0,
             ram_limit_bytes=self._limits.ram_bytes,
             cpu_limit_cores=self._limits.cpu_cores,
+            pids=list(settings.pids),
+            cpu_watts=settings.cpu_watts,
         )
         self._gauges = Gauges()
         self._begun = threading.Event()
@@ -55,7 +57,8 @@ class Session:
         context = Context(self.settings, self._limits, self._gauges, self.recording, self._ending)
         groups: dict[str, list[Sensor]] = {}
         for sensor in SENSORS:
-            groups.setdefault(sensor.thread, []).append(sensor(context))
+            if sensor.applies():
+                groups.setdefault(sensor.thread, []).append(sensor(context))
         for name, sensors in groups.items():
             sampler = (Sampler if name == "host" else DetachedSampler)(name, sensors, context)
             self._samplers.append(sampler)
@@ -163,9 +166,7 @@ class Session:
 def _status_after(error: BaseException | None) -> Status:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "ok"
-    # By name, so that a script's profile need not import asyncio.
-    stopped = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"
-    return "interrupted" if stopped else "error"
+    return "interrupted" if is_interrupt(error) else "error"
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import psutil
+
 from llmprof_magic.errors import OptionError
 
 DEFAULT_INTERVAL_S = 0.1
@@ -20,6 +22,8 @@ class Settings:
     gpus: tuple[int, ...] | None = None
     reset_peaks: bool = True
     keep_text: bool = True
+    pids: tuple[int, ...] = ()
+    cpu_watts: float | None = None
 
 
 def checked_label(label: object) -> str | None:
@@ -50,11 +54,30 @@ def checked_gpus(gpus: object) -> tuple[int, ...] | None:
     return tuple(sorted(indexes))
 
 
+def checked_pids(pids: object) -> tuple[int, ...]:
+    given = pids if isinstance(pids, Iterable) and not isinstance(pids, str) else [pids]
+    found = [checked_count("A pid", pid) for pid in (() if pids is None else given)]
+    for pid in found:
+        if not psutil.pid_exists(pid):
+            raise OptionError(f"There is no process {pid} on this machine.")
+    return tuple(dict.fromkeys(found))
+
+
+def checked_watts(watts: object) -> float | None:
+    if watts is None:
+        return None
+    if isinstance(watts, numbers.Real) and not isinstance(watts, bool) and 0 < float(watts) <= 1e5:
+        return float(watts)
+    raise OptionError(f"The CPU's power at full load must be a number of watts, not {watts!r}.")
+
+
 def checked(
     *,
     label: object = None,
     interval: object = DEFAULT_INTERVAL_S,
     gpus: object = None,
+    pids: object = None,
+    cpu_watts: object = None,
     keep_text: object = True,
     reset_peaks: object = True,
     **unknown: object,
@@ -68,6 +91,8 @@ def checked(
         gpus=checked_gpus(gpus),
         reset_peaks=bool(reset_peaks),
         keep_text=bool(keep_text),
+        pids=checked_pids(pids),
+        cpu_watts=checked_watts(cpu_watts),
     )
 
 

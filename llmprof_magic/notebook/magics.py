@@ -41,7 +41,7 @@ Options:
 The result:
 
 .summary                    figures, such as ttft_s, tpot_s, ram_peak_bytes, gpu_energy_j
-.requests, .steps, .phases  DataFrames of what transformers did
+.requests, .steps, .phases  DataFrames of what the model did
 .samples, .gpus, .spans     DataFrames of what the hardware did
 .runs, .warmups             DataFrames of the repeats
 .status                     "ok", "error" or "interrupted"
@@ -56,6 +56,8 @@ The result:
 .save(path)                 read a .json back with llmprof_magic.load(path)
 
 A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table.
+transformers and the openai client are seen as they are; for another engine,
+loop over llmprof_magic.stream(tokens).
 Name a stretch of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
 which sensors work here. A run resets torch's and the system's peak-memory

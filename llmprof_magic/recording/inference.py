@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Literal, cast
 from llmprof_magic.recording.anatomy import Cache, Shape
 from llmprof_magic.recording.counters import Counters
 
-CallStatus = Literal["ok", "error", "interrupted", "running"]
+CallStatus = Literal["ok", "error", "interrupted", "running", "closed", "retried"]
+# A call of transformers, an iterable from anywhere, or a server on this or another machine.
+Origin = Literal["process", "stream", "loopback", "remote"]
+CountedAs = Literal["tokens", "chunks"]
 Method = Literal["greedy", "sampled", "beam", "speculative"]
 # With "launch", the host's clock timed a device that works behind it.
 Timing = Literal["host", "events", "launch"]
@@ -92,6 +95,11 @@ class Call:
     cached: bool | None = None
     """Whether it was set to use a cache."""
     cache: Cache | None = None
+    origin: Origin = "process"
+    streamed: bool = True
+    """If not, its one step is the whole answer."""
+    counted_as: CountedAs | None = "tokens"
+    """None where its output was not counted at all."""
 
     def check(self) -> None:
         ends_s, lengths = [0, *self.step_ends_s, self.duration_s], [0, *self.step_lengths]

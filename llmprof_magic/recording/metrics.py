@@ -69,6 +69,7 @@ QUANTITIES = {
     "vram": "VRAM",
     "power": "GPU power",
     "util": "GPU utilisation",
+    "cpu_power": "CPU power",
     "cpu": "CPU",
     "ram": "RAM",
 }

@@ -113,6 +113,9 @@ class Recording:
     others_ram_bytes: int | None = None
     """What other processes held of the RAM limit, at the end."""
     out_of_memory: bool = False
+    pids: list[int] = field(default_factory=list)
+    cpu_watts: float | None = None
+    """The user's figure for full load."""
     calibration: Calibration | None = None
 
     def check(self) -> None:

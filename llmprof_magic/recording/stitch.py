@@ -84,7 +84,11 @@ def _track(name: str, parts: Sequence[Recording], offsets_s: Sequence[float]) ->
     brief_s = sum(wall_s for _, wall_s, _ in pieces if wall_s < SHORTEST_COUNTED_S)
     columns = {}
     for column in dict.fromkeys(column for track, _, _ in pieces for column in track.names):
-        if column.endswith("_energy_j") and brief_s > 0.1 * offsets_s[-1]:
+        if (
+            column.startswith("gpu")
+            and column.endswith("_energy_j")
+            and brief_s > 0.1 * offsets_s[-1]
+        ):
             continue  # The counter is too coarse for such parts, so power is integrated.
         values, total = [], 0.0
         for track, wall_s, _ in pieces:

@@ -24,6 +24,7 @@ _FIGURES = {
     "tpot_s": "p95 gap {itl_p95_s}",
     "forward_latency_s": "median of {forward_calls}",
     "gpu_energy_per_token_j": "",
+    "cpu_energy_per_token_j": "",
     "latency_s": "{requests_per_s} finished",
     "run_wall_s": "median of {runs} runs",
     "wall_s": "",
@@ -32,6 +33,8 @@ _FIGURES = {
     "gpu_power_peak_w": "{gpu_power_peak_pct} of limit",
     "gpu_energy_j": "mean {gpu_power_mean_w}",
     "gpu_util_mean_pct": "",
+    "cpu_energy_j": "whole sockets",
+    "cpu_energy_estimate_j": "",
     "cpu_s": "{cpu_mean_pct} of one core",
     "ram_peak_bytes": "+{ram_increase_bytes} in this run",
     "children_ram_peak_bytes": "",
@@ -43,6 +46,8 @@ _ON_SEVERAL_CARDS = {
 _PHASE_COLUMNS = {
     "duration_s": "Time",
     "gpu_energy_j": "GPU energy",
+    "cpu_energy_j": "CPU energy",
+    "cpu_energy_estimate_j": "CPU estimate",
     "vram_peak_bytes": "Peak VRAM",
     "torch_peak_bytes": "Peak in torch",
     "ram_peak_bytes": "Peak RAM",
@@ -62,7 +67,7 @@ def tiles(analysis: Analysis) -> list[Tile]:
     details = _FIGURES | (_ON_SEVERAL_CARDS if len(analysis.gpu.cards) > 1 else {})
     if (summary["requests"] or 0) > 1:
         details["ttft_s"] = "median of {requests} requests"
-    else:
+    elif "ttft_s" in shown:
         del details["latency_s"]
     if (summary["runs"] or 0) < 2:
         del details["run_wall_s"]
@@ -71,7 +76,13 @@ def tiles(analysis: Analysis) -> list[Tile]:
         on_gpu = any(model.device != "cpu" for model in analysis.recording.models)
         memory = [key for key in _MEMORY[0 if on_gpu else 1 :] if key in shown]
         keys = list(dict.fromkeys([*lead, *memory[:1], *keys]))
-    return [Tile(METRICS[key].title, shown[key], _filled(details[key], shown)) for key in keys]
+    titles = {key: METRICS[key].title for key in keys}
+    if analysis.recording.pids:
+        titles["children_ram_peak_bytes"] = "Peak RAM of --pid"
+    if any(call.counted_as == "chunks" and call.step_ends_s for call in analysis.recording.calls):
+        titles["tpot_s"], details["output_tokens_per_s"] = "Per chunk", "{output_tokens} chunks out"
+        shown = {key: text.replace(" tok/s", "/s") for key, text in shown.items()}
+    return [Tile(titles[key], shown[key], _filled(details[key], shown)) for key in keys]
 
 
 def _filled(wording: str, shown: Mapping[str, str]) -> str:
@@ -108,6 +119,7 @@ def live_tiles(recording: Recording, progress: Progress) -> Iterator[Tile]:
         ("VRAM", "vram_bytes", prefixes),
         ("GPU power", "power_w", prefixes),
         ("GPU use", "util_pct", prefixes),
+        ("CPU power", "cpu_power_w", [""]),
         ("CPU", "cpu_pct", [""]),
         ("RAM", "ram_bytes", [""]),
     ):

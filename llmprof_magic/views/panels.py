@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmprof_magic.analysis import pace
-from llmprof_magic.analysis.series import marked_peak
+from llmprof_magic.analysis.series import marked_peak, power_estimate
 from llmprof_magic.recording.model import Progress, Recording
 from llmprof_magic.recording.units import scale_for, show
 from llmprof_magic.views import chart
@@ -53,6 +53,8 @@ class ChartMaker:
             title = "Tokens read by forward passes"
         curve = pace.pace(steps, end_s, min(self._points, _MOST_SLICES))
         line = Line("tokens", *curve, chart.BLUE) if curve else None
+        if any(call.counted_as == "chunks" and call.step_ends_s for call in calls):
+            return self._panel("tokens", "Chunks", "_per_s", [line], [])
         return self._panel("tokens", title, "tokens_per_s", [line], [])
 
     def _panels(self) -> Iterator[Panel | None]:
@@ -79,7 +81,11 @@ class ChartMaker:
         capacities = [gpu.vram_total_bytes for gpu in gpus]
         yield self._panel("vram", "VRAM", "_bytes", vram, capacities, peaks)
         power = self._per_gpu("power_w", chart.RED)
-        yield self._panel("power", "GPU power", "_w", power, [gpu.power_limit_w for gpu in gpus])
+        host = self._host_power()
+        title = "Power" if any(host) else "GPU power"
+        if not any(power) and host[-1]:
+            title = "CPU power, an estimate"
+        yield self._panel("power", title, "_w", power + host, [gpu.power_limit_w for gpu in gpus])
         util = self._per_gpu("util_pct", chart.PURPLE)
         yield self._panel("util", "GPU utilisation", "_pct", util, [], least=100)
 
@@ -87,8 +93,18 @@ class ChartMaker:
         cores = recording.cpu_limit_cores
         yield self._panel("cpu", "CPU", "_pct", cpu, [cores and 100 * cores], least=100)
         ram = self._with_children("ram_bytes", chart.BLUE)
+        ram.append(self._line("mps_driver_bytes", "MPS (may overlap)", chart.GREEN, 2))
         peaks = [self._peak("ram", "peak between samples", chart.RED)]
         yield self._panel("ram", "RAM", "_bytes", ram, [recording.ram_limit_bytes], peaks)
+
+    def _host_power(self) -> list[Line | None]:
+        load = self._curves.get("cpu_pct")
+        estimate = load and power_estimate(self._recording, load)
+        return [
+            self._line("cpu_power_w", "CPU", chart.GREEN),
+            self._line("dram_power_w", "DRAM", chart.PURPLE, 2),
+            Line("CPU (estimate)", *estimate, chart.GREEN, chart.DASHES[1]) if estimate else None,
+        ]
 
     def _line(self, column: str, label: str, colour: str, dashes: int = 0) -> Line | None:
         curve = self._curves.get(column)
@@ -108,7 +124,8 @@ class ChartMaker:
         ]
 
     def _with_children(self, column: str, colour: str) -> list[Line | None]:
-        children = self._line(f"children_{column}", "children", chart.ORANGE, 1)
+        label = "children and --pid" if self._recording.pids else "children"
+        children = self._line(f"children_{column}", label, chart.ORANGE, 1)
         if children and not np.nanmax(children.values):
             children = None
         return [self._line(column, "this process", colour), children]

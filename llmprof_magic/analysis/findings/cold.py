@@ -30,7 +30,8 @@ def _outlier(what: str, lengths_s: list[float]) -> str | None:
 
 
 def _cold_call(recording: Recording) -> str | None:
-    calls = [call for call in recording.calls if call.step_ends_s]
+    # A server's prompts may differ in length unseen, and its first answer may have queued.
+    calls = [call for call in recording.calls if call.step_ends_s and call.origin == "process"]
     if not calls:
         return None
     first, shape = calls[0], recording.models[calls[0].model].shape

@@ -101,4 +101,4 @@ def _uses_a_gpu(analysis: Analysis) -> bool:
 
 def _models_run(recording: Recording) -> list[Model]:
     numbers = {call.model for call in recording.calls} | {p.model for p in recording.passes}
-    return [recording.models[number] for number in sorted(numbers)]
+    return [recording.models[n] for n in sorted(numbers) if recording.models[n].device]

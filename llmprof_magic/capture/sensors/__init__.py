@@ -1,9 +1,12 @@
 """The sensors, a file each."""
 
+from llmprof_magic.capture.sensors.amd import AmdSensor
+from llmprof_magic.capture.sensors.apple import ApplePowerSensor, MpsSensor
 from llmprof_magic.capture.sensors.base import Sensor
 from llmprof_magic.capture.sensors.children import ChildrenSensor
 from llmprof_magic.capture.sensors.nvidia import NvidiaSensor
 from llmprof_magic.capture.sensors.process import ProcessSensor
+from llmprof_magic.capture.sensors.rapl import RaplSensor
 from llmprof_magic.capture.sensors.system import SystemSensor
 from llmprof_magic.capture.sensors.torch_allocator import TorchSensor
 
@@ -12,5 +15,10 @@ SENSORS: list[type[Sensor]] = [
     SystemSensor,
     TorchSensor,
     ChildrenSensor,
+    RaplSensor,
+    MpsSensor,
     NvidiaSensor,
+    # These two take over where NVML finds no card, so they come after it.
+    AmdSensor,
+    ApplePowerSensor,
 ]

@@ -53,6 +53,11 @@ class Sensor:
     def __init__(self, context: Context) -> None:
         self.context = context
 
+    @staticmethod
+    def applies() -> bool:
+        """False where it is not even worth a note."""
+        return True
+
     def open(self) -> None:
         """Get ready, outside the measured window."""
 

@@ -1,4 +1,4 @@
-"""CPU time and memory of the processes that this one has started."""
+"""CPU time and memory of the processes that this one has started, and of those of `--pid`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,13 @@ class ChildrenSensor(Sensor):
 
     def open(self) -> None:
         self._self = psutil.Process()
+        self._guests = []
+        for pid in self.context.settings.pids:
+            with contextlib.suppress(psutil.Error):  # It may have ended in an earlier run.
+                guest = psutil.Process(pid)
+                if self._self not in (guest, *guest.parents()):
+                    self._guests.append(guest)
+        self._by_rss = False
         self._times: dict[psutil.Process, tuple[float, float]] = {}
         self._reaped_by_us_s = _reaped_s()
         self._seen_s = 0.0
@@ -35,7 +42,7 @@ class ChildrenSensor(Sensor):
     def read(self) -> Iterator[Reading]:
         found: list[psutil.Process]
         ram_bytes: int | None
-        if not self._times and not _may_have_children():
+        if not self._times and not self._guests and not _may_have_children():
             found, ram_bytes = [], 0
         elif time.perf_counter() >= self._next_survey or self.context.ending.is_set():
             found, ram_bytes = self._survey()
@@ -58,6 +65,11 @@ class ChildrenSensor(Sensor):
         """Find the children and weigh them. Both are slow, so costly surveys are spaced out."""
         start = time.thread_time()
         found = self._self.children(recursive=True)
+        theirs = []
+        for guest in self._guests:
+            with contextlib.suppress(psutil.Error):
+                theirs += [guest, *guest.children(recursive=True)]
+        found += [process for process in theirs if process != self._self]
         sizes = []
         everyone = {*found, *self._times}
         denied = 0
@@ -67,7 +79,11 @@ class ChildrenSensor(Sensor):
                 # PSS splits a shared page among its users; RSS would count it in every fork.
                 sizes.append(getattr(memory, "pss", memory.uss))
             except psutil.AccessDenied:
-                denied += 1
+                try:  # A server often runs as another user.
+                    sizes.append(process.memory_info().rss)
+                    self._by_rss = True
+                except psutil.Error:
+                    denied += 1
             except psutil.Error:
                 pass
         self._unreadable |= denied > 0
@@ -87,7 +103,8 @@ class ChildrenSensor(Sensor):
             now = _times_of(process)
             before = self._times.pop(process, None)
             if now is None:
-                self._unseen_s -= sum(before or ())
+                # A guest's time goes to a parent that we do not watch.
+                self._unseen_s -= 0 if process in self._guests else sum(before or ())
                 continue
             before = before or (now if self._earlier is None else (0.0, 0.0))
             self._seen_s += now[0] - before[0]
@@ -96,8 +113,22 @@ class ChildrenSensor(Sensor):
         return self._seen_s + max(self._unseen_s, 0.0)
 
     def describe(self, recording: Recording) -> None:
+        if self._by_rss:
+            recording.note(
+                "Another user's processes are weighed by RSS: shared pages may count twice."
+            )
+        for pid in self.context.settings.pids if self.context.ending.is_set() else ():
+            if not _is_alive(pid):
+                recording.note(f"Process {pid} ended; it is counted up to its last reading.")
         if self._unreadable:
             recording.note("The system hides some child processes' memory; it is left out.")
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return psutil.pid_exists(pid)
 
 
 def _times_of(process: psutil.Process) -> tuple[float, float] | None:

@@ -33,6 +33,8 @@ def cells_of(contrast: Contrast) -> list[list[Cell]]:
     """A header, and a line per row. Its number names a row in the charts."""
     pace = ["ttft_s", "tpot_s"] if contrast.has_tokens else ["forward_latency_s", "cpu_s"]
     energy = "gpu_energy_per_token_j" if contrast.has_tokens else "gpu_energy_j"
+    if contrast.has_tokens and not contrast.all_have("ttft_s"):
+        pace.append("latency_s")
     wanted = [contrast.metric, *pace, contrast.memory_key, energy, "load_s", "load_ram_peak_bytes"]
     entries = contrast.entries
     keys = [k for k in dict.fromkeys(wanted) if any(e.figures[k] is not None for e in entries)]

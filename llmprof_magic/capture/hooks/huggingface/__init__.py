@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from llmprof_magic.capture.hooks.huggingface import forward, generate, loading, models
+from llmprof_magic.capture.hooks.huggingface import forward, generate, loading, models, streamers
 from llmprof_magic.capture.hooks.installer import Install
 from llmprof_magic.capture.hooks.patches import Patches
 
@@ -17,6 +17,7 @@ def _install_on_models(module: ModuleType, patches: Patches) -> None:
 
 INSTALLERS: dict[str, Install] = {
     "transformers.generation.utils": generate.install,
+    "transformers.generation.streamers": streamers.install,
     "transformers.modeling_utils": _install_on_models,
     "transformers.models.auto.auto_factory": lambda module, patches: loading.install(
         module._BaseAutoModelClass, patches

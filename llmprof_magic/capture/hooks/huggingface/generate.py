@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from llmprof_magic.capture.activity import faults_noted, note_all, running
+from llmprof_magic.capture.hooks.huggingface import streamers
 from llmprof_magic.capture.hooks.huggingface.decoding import (
     BeamSearch,
     Decoding,
@@ -152,6 +153,8 @@ def _around_loop(kind: type[Decoding], original: Function) -> Function:
                     kwargs["stopping_criteria"] = here.generation.watch(
                         decoding, kwargs["stopping_criteria"]
                     )
+                    if hasattr(streamer := kwargs.get("streamer"), "text_queue"):
+                        streamers.fed[id(streamer)] = streamer
             result = original(self, *args, **kwargs)
             return result
         except BaseException as error:

@@ -10,6 +10,7 @@ from llmprof_magic.capture import overhead
 from llmprof_magic.capture.activity import faults_noted, running
 from llmprof_magic.capture.hooks.huggingface.decoding import Decoding
 from llmprof_magic.capture.hooks.huggingface.models import describe_model
+from llmprof_magic.capture.replies import claim
 from llmprof_magic.capture.window import Window
 from llmprof_magic.errors import describe
 from llmprof_magic.recording.counters import Counters
@@ -21,6 +22,7 @@ class Generation:
 
     def __init__(self, model: Any) -> None:
         with overhead.charged():
+            claim()
             self.model = describe_model(model)
             self.decoding: Decoding | None = None
             self._activities = running()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Iterator
 
-import psutil
 import pynvml
 
+from llmprof_magic.capture.sensors.amd import has_amdsmi
 from llmprof_magic.capture.sensors.base import Reading, Sensor, Unavailable
+from llmprof_magic.capture.sensors.family import membership_test
 from llmprof_magic.capture.sensors.nvidia.card import Card
 from llmprof_magic.capture.sensors.nvidia.query import Query
 from llmprof_magic.capture.sensors.nvidia.visible import seen_by_cuda, visible
@@ -49,11 +49,11 @@ class NvidiaSensor(Sensor):
         wanted = self.context.settings.gpus
         if wanted == ():
             raise Unavailable("no GPU was chosen")
-        self._is_ours = functools.cache(_is_ours)
+        self._is_ours = membership_test(self.context.settings.pids)
         try:
             self._start(wanted)
         except Unavailable as error:
-            if wanted:
+            if wanted and not has_amdsmi():
                 raise OptionError(f"Cannot watch GPU {wanted[0]}: {error}.") from None
             raise
 
@@ -141,11 +141,3 @@ class NvidiaSensor(Sensor):
 
     def close(self) -> None:
         pynvml.nvmlShutdown()
-
-
-def _is_ours(pid: int) -> bool:
-    try:
-        process = psutil.Process(pid)
-        return os.getpid() in (pid, *(parent.pid for parent in process.parents()))
-    except (psutil.Error, ValueError, OverflowError):
-        return False

@@ -1,0 +1,22 @@
+"""Which processes count as ours: this one, those of `--pid`, and the descendants of either."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+
+import psutil
+
+
+def membership_test(pids: Iterable[int]) -> Callable[[int], bool]:
+    roots = {os.getpid(), *pids}
+
+    @functools.cache
+    def is_ours(pid: int) -> bool:
+        try:
+            return pid in roots or any(up.pid in roots for up in psutil.Process(pid).parents())
+        except (psutil.Error, ValueError, OverflowError):
+            return False
+
+    return is_ours
