@@ -16,7 +16,7 @@ from llmprof_magic.errors import FileError, LLMProfError, OptionError
 from llmprof_magic.notebook import workbench
 from llmprof_magic.profile import Profile
 from llmprof_magic.profiler import Profiler
-from llmprof_magic.results import history, load
+from llmprof_magic.results import history, load, recover
 from llmprof_magic.version import __version__
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "compare_models",
     "history",
     "load",
+    "recover",
     "span",
     "stream",
     "workbench",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import TracebackType
 
 from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.capture import overhead, settings
+from llmprof_magic.capture import interrupts, overhead, settings
 from llmprof_magic.capture.session import Session
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.profile import Profile
@@ -70,11 +70,13 @@ class Profiler:
         self._pid, self._output = os.getpid(), None
         session = Session(self._settings)
         try:
-            with overhead.charged():
-                self._prepare(session)
-            session.begin()
-            self._session = session
+            with interrupts.deferred():
+                with overhead.charged():
+                    self._prepare(session)
+                session.begin()
+                self._session = session
         except BaseException:
+            self._session = None
             session.release()
             if self._output:
                 self._output.abandon()
@@ -115,6 +117,16 @@ class Profiler:
             self._finish(error)
 
     def _finish(self, error: BaseException | None) -> Profile:
+        __tracebackhide__ = True
+        try:
+            with interrupts.deferred():
+                return self._close(error)
+        except KeyboardInterrupt:
+            if self._session is not None:  # It came before it could be deferred.
+                self._close(error)
+            raise
+
+    def _close(self, error: BaseException | None) -> Profile:
         session, self._session = self._session, None
         if session is None:
             raise LLMProfError("This profiler is not running; call start() first.")

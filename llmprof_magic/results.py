@@ -8,7 +8,7 @@ from typing import Any
 
 from llmprof_magic.comparison import Comparison
 from llmprof_magic.profile import Profile
-from llmprof_magic.recording import storage
+from llmprof_magic.recording import recovery, storage
 from llmprof_magic.recording.files import users_path
 from llmprof_magic.recording.lineup import Lineup
 
@@ -28,3 +28,8 @@ def load(path: str | os.PathLike[str]) -> Any:
     """The `Profile` or `Comparison` that was saved as JSON. Any other file is a `FileError`."""
     saved = storage.read(users_path(path))
     return Comparison(saved) if isinstance(saved, Lineup) else Profile(saved)
+
+
+def recover() -> list[Profile]:
+    """The profiles that dead processes left, oldest first. They stay for a week."""
+    return [Profile(found) for path in recovery.orphans() if (found := recovery.take(path))]

@@ -74,7 +74,7 @@ def _counts(rows: Sequence[Entry]) -> Iterator[str]:
         ]
         if means and max(means) > 1.001 * min(means):
             parts.append(f"{round(min(means), 1):,g} to {round(max(means), 1):,g} {name}")
-    if any(c.counted_as == "chunks" and c.step_ends_s for e in rows for c in e.recording.calls):
+    if any(c.in_chunks for e in rows for c in e.recording.calls):
         yield "Some rows count chunks, which may hold more than one token."
     if parts:
         yield f"Rows differ in token counts: {listed(parts)}."

@@ -36,7 +36,7 @@ def token_caveats(analysis: Analysis) -> Iterator[str]:
 
 def server_caveats(analysis: Analysis) -> Iterator[str]:
     calls = [call for call in analysis.recording.calls if call.origin != "process"]
-    if any(call.counted_as == "chunks" and call.step_ends_s for call in calls):
+    if any(call.in_chunks for call in calls):
         asking = any(call.origin != "stream" for call in calls)
         hint = ' stream_options={"include_usage": True} asks a server for its counts.' * asking
         yield f"Output is counted in chunks, which may hold more than one token.{hint}"

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from llmprof_magic.bench.crew import Crew
 from llmprof_magic.bench.plan import MOST_RUNS, Plan
-from llmprof_magic.capture import overhead
+from llmprof_magic.capture import interrupts, overhead
 from llmprof_magic.capture.session import Session
 from llmprof_magic.capture.settings import Settings
+from llmprof_magic.recording.journal import Journal
 from llmprof_magic.recording.model import Recording, Run
 from llmprof_magic.recording.stitch import stitch
 
@@ -29,6 +30,7 @@ class Trial:
         """Set it if an interrupt comes between blocks."""
         self._crew = Crew(work, plan.threads) if plan.threads > 1 else None
         self._work = self._crew.run if self._crew else work
+        self._journal = Journal()
         self._blocks: list[Recording] = []
         self._warm_blocks: list[Recording] = []
 
@@ -39,21 +41,19 @@ class Trial:
     def block(self, more: Callable[[], bool], *, warm: bool = False) -> None:
         """Run once, and again while `more()`. An error is recorded, and then raised."""
         __tracebackhide__ = True
-        session = Session(self.settings)
+        session = Session(self.settings, None if warm else self._journal)
         runs: list[Run] = []
         session.recording.runs = runs
+        before_s, begun, failure = self.measured_s, False, None
         try:
-            with overhead.charged():
-                if self._crew:
-                    self._crew.open()
-                session.open()
-            session.begin()
-            (self._warm_blocks if warm else self._blocks).append(session.recording)
-        except BaseException:
-            session.release()
-            raise
-        before_s = self.measured_s
-        try:
+            with interrupts.deferred():
+                with overhead.charged():
+                    if self._crew:
+                        self._crew.open()
+                    session.open()
+                session.begin()
+                (self._warm_blocks if warm else self._blocks).append(session.recording)
+                begun = True
             while not runs or more():
                 runs.append(session.time_run(self._work))
                 self.last_run_s = runs[-1].duration_s
@@ -62,16 +62,30 @@ class Trial:
                 else:
                     self.runs, self.measured_s = self.runs + 1, before_s + runs[-1].end_s
         except BaseException as error:
-            try:
-                self.close()
-            finally:
-                session.end(error)
+            failure = error
             raise
-        session.end()
+        finally:
+            try:
+                self._end(session, begun, failure)
+            except KeyboardInterrupt:
+                session.release()  # It came before it could be deferred.
+                raise
+            finally:
+                del failure  # Or this frame and the error's traceback would hold each other.
+
+    def _end(self, session: Session, begun: bool, failure: BaseException | None) -> None:
+        with interrupts.deferred():
+            if failure:
+                self.close()
+            if begun:
+                session.end(failure)
+            else:
+                session.release()
 
     def close(self) -> None:
         if self._crew:
             self._crew.close()
+        self._journal.remove()
 
     def recording(self) -> Recording:
         """All that has been measured. Call it only once `started`."""

@@ -118,16 +118,20 @@ class Activity:
     def so_far(self) -> Progress:
         """What is finished, and what is open up to now."""
         now = time.perf_counter()
-        spans = self.recording.spans + [
-            Span(name, window.start - self._origin, now - window.start, kind=kind)
+        spans, calls = list(self.recording.spans), list(self.recording.calls)
+        open_spans = [
+            Span(name, window.start - self._origin, max(now - window.start, 0), kind=kind)
             for window, (name, kind) in list(self._open_spans.items())
         ]
-        calls = list(self.recording.calls)
-        for source, model in list(self._open_calls.items()):
-            if call := source.so_far(final=False):
-                calls.append(self._own(call, model))
+        open_calls = [
+            self._own(call, model)
+            for source, model in list(self._open_calls.items())
+            if (call := source.so_far(final=False))
+        ]
+        spans += open_spans
+        calls += open_calls
         passes = [log.so_far() for log in list(self._pass_logs.values())]
-        return Progress(now - self._origin, spans, calls, passes)
+        return Progress(now - self._origin, spans, calls, passes, len(open_spans), len(open_calls))
 
     def cut_short(self) -> None:
         """The window is closing: end what other threads, or an error, have left open."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -10,6 +12,8 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from llmprof_magic.capture import procfs
+
+_FRESH_S = 10  # Reading them takes longer than all the rest of a start, and they seldom change.
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,12 @@ class Limits:
 
 def find_limits() -> Limits:
     """The smallest limits on the way up from our cgroups (v1, v2 or both), and the affinity."""
-    cores = _usable_cores()
+    return _limits(tuple(_usable_cores()), procfs.ROOT, time.monotonic() // _FRESH_S)
+
+
+@functools.lru_cache(maxsize=1)
+def _limits(usable: tuple[int, ...], *_: object) -> Limits:
+    cores = list(usable)
     ram_bytes, ram_cgroup = psutil.virtual_memory().total, None
     cpu_cores = float(len(cores))
     for folder in _cgroup_folders():

@@ -14,9 +14,11 @@ from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.recording.model import Missing
 from llmprof_magic.recording.track import Track
 
-# NVML needs seconds to start on a machine whose GPUs are asleep.
-OPEN_TIMEOUT_S = 10.0
-CLOSE_TIMEOUT_S = 2.0
+# NVML may need seconds to start where the GPUs are asleep. After this, the cell goes ahead of it.
+OPEN_TIMEOUT_S = 2.0
+CLOSE_TIMEOUT_S = 1.0
+# By name, the threads that were left behind. While one still hangs, no cell waits for its sensors.
+_hung: dict[str, threading.Thread] = {}
 
 Batch = list[tuple[Sensor, Reading]]
 
@@ -61,7 +63,8 @@ class Sampler:
         """Take the last readings and end the thread. `context.ending` is already set."""
         self._join()
         try:
-            self._store(self._read(self._open), at_s=self._recording.wall_s)
+            if not self._abandoned:
+                self._store(self._read(self._open), at_s=self._recording.wall_s)
             self._each(lambda sensor: sensor.describe(self._recording))
         finally:
             self._close_sensors()
@@ -71,6 +74,7 @@ class Sampler:
         if self._thread:
             self._thread.join(CLOSE_TIMEOUT_S)
             if self._thread.is_alive():
+                _hung[self._name] = self._thread
                 self._give_up("stopped answering")
 
     def _sample(self) -> None:
@@ -158,7 +162,7 @@ class Sampler:
         """Leave a hung thread behind. It can no longer touch the recording."""
         for sensor in self._sensors:
             reason = f"the {sensor.title} sensor {what}"
-            if math.isnan(self._origin):
+            if sensor not in self._open:
                 self._mark_missing(sensor, Missing(reason))
             else:
                 self._recording.note(f"Readings end early: {reason}.")
@@ -171,11 +175,14 @@ class DetachedSampler(Sampler):
     def open(self) -> None:
         self._opened = threading.Event()
         self._refusal: OptionError | None = None
-        self._thread = start_thread(self._name, self._run)
+        if self._name in _hung and _hung[self._name].is_alive():
+            self._give_up("has not answered since an earlier run")
+        else:
+            self._thread = start_thread(self._name, self._run)
 
     def wait_until_open(self) -> None:
-        if not self._opened.wait(OPEN_TIMEOUT_S):
-            self._give_up(f"did not answer within {OPEN_TIMEOUT_S:g} s")
+        if not self._abandoned and not self._opened.wait(OPEN_TIMEOUT_S):
+            self._recording.note(f"The {self._sensors[0].title} sensor was slow to start.")
         if self._refusal:
             raise OptionError(str(self._refusal))
 
@@ -184,7 +191,6 @@ class DetachedSampler(Sampler):
 
     def begin(self, origin: float) -> None:
         self._origin = origin
-        self._store(self._first)
         self._begun.set()
 
     def finish(self) -> None:
@@ -198,11 +204,15 @@ class DetachedSampler(Sampler):
             self._each(lambda sensor: sensor.describe(self._recording))
             self._opened.set()
             if self._open and not self._abandoned:
+                self._begun.wait()
+                self._store(self._first)
                 self._sample()
                 self._store(self._read(self._open))
                 self._each(lambda sensor: sensor.describe(self._recording))
         except OptionError as error:
             self._refusal = error
+            if self._begun.is_set():  # Too late to refuse the cell.
+                self._mark_missing(self._sensors[0], Missing(str(error).rstrip(".")))
         finally:
             self._close_sensors()
             self._opened.set()

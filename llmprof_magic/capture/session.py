@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
+from typing import Any
 
 from llmprof_magic.capture import overhead, torch_cuda
 from llmprof_magic.capture.activity import Activity
@@ -22,14 +23,19 @@ from llmprof_magic.capture.settings import Settings
 from llmprof_magic.capture.ticker import start_thread, tick_until
 from llmprof_magic.capture.window import Window
 from llmprof_magic.errors import describe, is_interrupt
-from llmprof_magic.recording.model import Recording, Run, Status
+from llmprof_magic.recording.journal import Journal
+from llmprof_magic.recording.model import Progress, Recording, Run, Status
+
+_JOURNAL_S = 1.0
 
 
 class Session:
     """Call `open`, `begin` and `end` in turn; `release` alone undoes a failed start."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
+        """A `journal` that is given outlasts this session, and its owner removes it."""
         self.settings = settings
+        self._journal, self._owns_journal = journal or Journal(), journal is None
         self._limits = find_limits()
         self.recording = Recording(
             label=settings.label or "run",
@@ -41,6 +47,8 @@ class Session:
             pids=list(settings.pids),
             cpu_watts=settings.cpu_watts,
         )
+        self._described: tuple[int, bool] | None = None
+        self._environment: dict[str, Any] | None = None
         self._gauges = Gauges()
         self._begun = threading.Event()
         self._ending = threading.Event()
@@ -66,16 +74,31 @@ class Session:
         for sampler in self._samplers:
             sampler.wait_until_open()
         HOOKS.acquire(self)
+        if self.settings.journal:
+            age_s = time.monotonic() - self._journal.born
+            self.watch(max(_JOURNAL_S - age_s, 0.5 * _JOURNAL_S), self._write_journal, "journal")
 
-    def watch(self, first_s: float, action: Callable[[], float]) -> None:
+    def _write_journal(self) -> float:
+        if self._described != (known := (len(self.recording.models), bool(self.recording.calls))):
+            self._described = known
+            self._environment = describe_environment(self.recording, self._limits)
+        self._journal.write()
+        return _JOURNAL_S
+
+    def _so_far(self) -> Progress:
+        return self.activity.so_far()._replace(
+            counters=self._window.so_far(), environment=self._environment
+        )
+
+    def watch(self, first_s: float, action: Callable[[], float], name: str = "live") -> None:
         """Run `action` on a thread until the window closes; it returns its next delay."""
 
         def run() -> None:
             self._begun.wait()
-            with self.faults_noted("The live chart"):
+            with self.faults_noted(f"The {name} thread"):
                 tick_until(self._ending, first_s, action)
 
-        self._watchers.append(start_thread("live", run))
+        self._watchers.append(start_thread(name, run))
 
     def begin(self) -> None:
         self.recording.started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
@@ -84,6 +107,7 @@ class Session:
             sampler.prime()
         self._window = Window(self._gauges)
         self.activity.begin(self._window.start)
+        self._journal.add(self.recording, self._so_far)
         for sampler in self._samplers:
             sampler.begin(self._window.start)
         self._begun.set()
@@ -148,8 +172,10 @@ class Session:
         self.activity.leave()
         with contextlib.ExitStack() as stack:  # Runs them all, even through an interrupt.
             stack.callback(self._gauges.close)
+            if self._owns_journal:
+                stack.callback(self._journal.remove)
             for thread in self._watchers:
-                stack.callback(thread.join, 5.0)
+                stack.callback(thread.join, 2.0)
             while self._samplers:
                 stack.callback(self._samplers.pop().finish)
             stack.callback(HOOKS.release, self, self.recording)

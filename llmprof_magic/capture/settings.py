@@ -24,6 +24,7 @@ class Settings:
     keep_text: bool = True
     pids: tuple[int, ...] = ()
     cpu_watts: float | None = None
+    journal: bool = True
 
 
 def checked_label(label: object) -> str | None:

@@ -26,15 +26,25 @@ class Window:
 
     def close(self) -> tuple[float, Counters]:
         """The window's length in seconds, and its counters."""
-        cpu_s = time.process_time() - self._cpu_s
+        spent = self._spent_s()
         duration_s = time.perf_counter() - self.start
-        overhead_s = min(overhead.total_s() - self._overhead_s, cpu_s)
         with overhead.charged():
             self._last = self._gauges.read_all()
         self.peaks.close()
+        return duration_s, self._counters(*spent)
+
+    def so_far(self) -> Counters:
+        """With the peaks as of the last reading of the gauges."""
+        return self._counters(*self._spent_s())
+
+    def _spent_s(self) -> tuple[float, float]:
+        cpu_s = time.process_time() - self._cpu_s
+        return cpu_s, min(overhead.total_s() - self._overhead_s, cpu_s)
+
+    def _counters(self, cpu_s: float, overhead_s: float) -> Counters:
         highest = dict(self.peaks.highest)
         ram_peak_bytes = highest.pop(RAM, None)
-        return duration_s, Counters(
+        return Counters(
             cpu_s=cpu_s - overhead_s,
             overhead_cpu_s=overhead_s,
             ram_start_bytes=self.peaks.start.get(RAM),

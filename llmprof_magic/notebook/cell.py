@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from IPython.core.interactiveshell import ExecutionResult
 
+from llmprof_magic.capture import interrupts
 from llmprof_magic.notebook.options import parse
 from llmprof_magic.notebook.run import MagicRun, refusals
 
@@ -41,15 +42,15 @@ class _WatchedResult(ExecutionResult):
 
 def begin(shell: Any, line: str, token: int | None) -> None:
     entry = _Open(token, shell.displayhook.exec_result)
-    if type(entry.outcome) is ExecutionResult:
-        entry.outcome.__class__ = _WatchedResult
-    _open.append(entry)
-    _watch_events(shell)
     try:
-        with refusals():
+        with interrupts.deferred(), refusals():
+            if type(entry.outcome) is ExecutionResult:
+                entry.outcome.__class__ = _WatchedResult
+            _open.append(entry)
+            _watch_events(shell)
             entry.run = MagicRun.started(shell, parse(line))
-    except BaseException:
-        _finish([entry], None)
+    except BaseException as error:
+        _finish([entry], error)
         raise
 
 
@@ -68,10 +69,11 @@ def _finish(entries: list[_Open], error: BaseException | None) -> None:
         return
     *outer, entry = entries
     try:
-        if entry in _open:
-            _open.remove(entry)
-            if entry.run:
-                entry.run.finish(error)
+        with interrupts.deferred():
+            if entry in _open:
+                _open.remove(entry)
+                if entry.run:
+                    entry.run.finish(error)
     finally:
         outcome = entry.outcome
         if type(outcome) is _WatchedResult and all(e.outcome is not outcome for e in _open):

@@ -19,6 +19,8 @@ from llmprof_magic.notebook.rewrite import TextRewriter, TreeRewriter
 from llmprof_magic.notebook.run import MagicRun, refusals
 from llmprof_magic.notebook.statement import Code
 from llmprof_magic.profile import Profile
+from llmprof_magic.recording import recovery
+from llmprof_magic.recording.units import counted
 
 MANUAL = f"""\
 Profile tokens, VRAM, power, GPU use, CPU and RAM while code runs, with a live chart.
@@ -60,8 +62,8 @@ transformers and the openai client are seen as they are; for another engine,
 loop over llmprof_magic.stream(tokens).
 Name a stretch of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
-which sensors work here. A run resets torch's and the system's peak-memory
-counters as it starts, unless --no-reset-peaks is given.
+which sensors work here. After a kernel dies, see llmprof_magic.recover().
+A run resets torch's and the system's peak-memory counters as it starts, unless --no-reset-peaks is given.
 """
 
 
@@ -139,6 +141,8 @@ def install(shell: Any) -> None:
     # First, so that other transformers see the body once, as they would in a plain cell.
     shell.input_transformers_post.insert(0, TextRewriter(shell))
     shell.ast_transformers.append(TreeRewriter(shell))
+    if left := len(list(recovery.orphans(unseen_only=True))):
+        print(f"A process died and left {counted(left, 'profile')}: see llmprof_magic.recover().")
 
 
 def uninstall(shell: Any) -> None:

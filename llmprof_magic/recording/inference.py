@@ -101,6 +101,10 @@ class Call:
     counted_as: CountedAs | None = "tokens"
     """None where its output was not counted at all."""
 
+    @property
+    def in_chunks(self) -> bool:
+        return self.counted_as == "chunks" and bool(self.step_ends_s)
+
     def check(self) -> None:
         ends_s, lengths = [0, *self.step_ends_s, self.duration_s], [0, *self.step_lengths]
         if ends_s != sorted(ends_s) or lengths != sorted(lengths):

@@ -54,6 +54,11 @@ class Progress(NamedTuple):
     spans: list[Span]
     calls: list[Call]
     passes: list[Passes]
+    open_spans: int = 0
+    """That many at the end of the list have not finished."""
+    open_calls: int = 0
+    counters: Counters | None = None
+    environment: dict[str, Any] | None = None
 
 
 @dataclass

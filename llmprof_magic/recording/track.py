@@ -47,3 +47,13 @@ class Track:
         t_s = self.times(start)
         values = self._columns[name][start : start + len(t_s)]
         return t_s, np.frombuffer(values, dtype=np.float64)
+
+    def part(self, rows: slice) -> Track:
+        columns = {name: column[rows] for name, column in self._columns.items()}
+        return Track(self.interval_s, self._t_s[rows], columns)
+
+    def extend(self, later: Track) -> None:
+        columns = [later._columns[name] for name in self._columns]
+        for ours, theirs in zip(self._columns.values(), columns, strict=True):
+            ours.extend(theirs)
+        self._t_s.extend(later._t_s)

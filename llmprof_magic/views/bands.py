@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 
 from llmprof_magic.analysis.stretches import phases_of
 from llmprof_magic.recording.model import Progress
@@ -13,16 +14,41 @@ _LONGEST_NAME = 60
 _LETTERS_ACROSS = 75  # Of the time axis, in a chart 600 px wide.
 
 
-def lay_out(progress: Progress, most: int) -> list[Band]:
-    """At most `most` bands. A band that overlaps an earlier one goes on a lower row."""
-    end_s = max(progress.elapsed_s, 1e-6)
-    phases = list(_phases(progress, end_s))
-    taken = {band.colour for band in phases}
-    bands = [*_spans(progress, [colour for colour in PALETTE if colour not in taken]), *phases]
-    bands.sort(key=_outer_first)
-    if len(bands) > most:
-        bands = _merge(bands, end_s / most)
-        bands = sorted(sorted(bands, key=lambda b: b.start_s - b.end_s)[:most], key=_outer_first)
+class Bands:
+    """Keeps at most `most`. Past that, like bands that lie close together become one."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._bands: list[Band] = []
+
+    def add(self, finished: Progress) -> None:
+        self._bands = self._with(finished)
+
+    def _with(self, progress: Progress) -> list[Band]:
+        end_s, most = progress.elapsed_s, self._most
+        bands = sorted(
+            [*map(copy, self._bands), *_spans(progress), *_phases(progress)], key=_outer_first
+        )
+        bands = _merge(bands, end_s / 1000, 0.0, 0.0)
+        if len(bands) > most:
+            bands = _merge(bands, *[end_s / most] * 3)
+            bands = sorted(
+                sorted(bands, key=lambda b: b.start_s - b.end_s)[:most], key=_outer_first
+            )
+        return bands
+
+    def laid_out(self, still_open: Progress) -> list[Band]:
+        bands = self._with(still_open)
+        taken = {band.colour for band in bands if band.is_phase}
+        free, colours = [colour for colour in PALETTE if colour not in taken], dict[str, str]()
+        for band in bands:
+            if not band.is_phase:
+                band.colour = colours.setdefault(band.name, free[len(colours) % len(free)])
+        return _in_rows(bands, still_open.elapsed_s)
+
+
+def _in_rows(bands: list[Band], end_s: float) -> list[Band]:
+    """A band that overlaps an earlier one goes on a lower row."""
     free_from = [-float("inf")] * _MOST_ROWS
     for band in bands:
         free = [row for row, t_s in enumerate(free_from) if t_s <= band.start_s + 1e-6]
@@ -40,35 +66,33 @@ def _outer_first(band: Band) -> tuple[float, float]:
     return band.start_s, -band.end_s
 
 
-def _spans(progress: Progress, palette: Sequence[str]) -> Iterator[Band]:
-    colours: dict[str, str] = {}
-    for span in sorted(progress.spans, key=lambda span: span.start_s):
+def _spans(progress: Progress) -> Iterator[Band]:
+    for span in progress.spans:
         if span.kind == "user":
-            colour = colours.setdefault(span.name, palette[len(colours) % len(palette)])
-            name = " ".join(span.name[:_LONGEST_NAME].split())
-            yield Band(name, span.start_s, span.end_s, colour)
+            yield Band(" ".join(span.name[:_LONGEST_NAME].split()), span.start_s, span.end_s, "")
 
 
-def _phases(progress: Progress, end_s: float) -> Iterator[Band]:
-    for name, stretches in phases_of(progress).items():
-        for stretch in stretches:
-            yield Band(name, stretch.start_s, stretch.end_s, PHASE_COLOURS[name], is_phase=True)
-    forward = [
-        Band("forward", start_s, start_s + duration_s, PHASE_COLOURS["forward"], is_phase=True)
+def _phases(progress: Progress) -> Iterator[Band]:
+    stretches = {name: [s[:2] for s in each] for name, each in phases_of(progress).items()}
+    stretches["forward"] = [
+        (start_s, start_s + duration_s)
         for passes in progress.passes
         for start_s, duration_s in zip(passes.start_s, passes.duration_s, strict=True)
     ]
-    yield from _merge(sorted(forward, key=_outer_first), end_s / 1000)
+    for name, edges in stretches.items():
+        yield from (Band(name, *pair, PHASE_COLOURS[name], is_phase=True) for pair in edges)
 
 
-def _merge(bands: Sequence[Band], closer_than_s: float) -> list[Band]:
+def _merge(bands: Sequence[Band], forward_s: float, phase_s: float, span_s: float) -> list[Band]:
+    """Joins like bands whose gap is under that for their kind. Spans need one above 0."""
     merged: list[Band] = []
-    latest: dict[tuple[str, str], Band] = {}
+    latest: dict[tuple[str, bool], Band] = {}
     for band in bands:
-        before = latest.get((band.name, band.colour))
-        if before and band.start_s - before.end_s < closer_than_s:
+        before = latest.get((band.name, band.is_phase))
+        near_s = (forward_s if band.name == "forward" else phase_s) if band.is_phase else span_s
+        if before and (near_s or band.is_phase) and band.start_s - before.end_s < near_s:
             before.end_s = max(before.end_s, band.end_s)
         else:
-            latest[band.name, band.colour] = band
+            latest[band.name, band.is_phase] = band
             merged.append(band)
     return merged

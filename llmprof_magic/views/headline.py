@@ -79,7 +79,7 @@ def tiles(analysis: Analysis) -> list[Tile]:
     titles = {key: METRICS[key].title for key in keys}
     if analysis.recording.pids:
         titles["children_ram_peak_bytes"] = "Peak RAM of --pid"
-    if any(call.counted_as == "chunks" and call.step_ends_s for call in analysis.recording.calls):
+    if any(call.in_chunks for call in analysis.recording.calls):
         titles["tpot_s"], details["output_tokens_per_s"] = "Per chunk", "{output_tokens} chunks out"
         shown = {key: text.replace(" tok/s", "/s") for key, text in shown.items()}
     return [Tile(titles[key], shown[key], _filled(details[key], shown)) for key in keys]
@@ -108,7 +108,7 @@ def phase_table(analysis: Analysis) -> list[list[str]]:
 def live_tiles(recording: Recording, progress: Progress) -> Iterator[Tile]:
     """The latest readings of a run in progress."""
     yield Tile("Elapsed", f"{progress.elapsed_s:.1f} s")
-    if stepped := [call for call in progress.calls if call.step_ends_s]:
+    if stepped := [call for call in progress.calls[-50:] if call.step_ends_s]:
         call = max(stepped, key=lambda call: call.start_s)
         longest = timed(call, max(call.requests, key=lambda request: request.output_tokens))
         for key, value in (("ttft_s", longest.ttft_s), ("tpot_s", longest.tpot_s)):

@@ -7,19 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from llmprof_magic.analysis import pace
 from llmprof_magic.analysis.series import marked_peak, power_estimate
 from llmprof_magic.recording.model import Progress, Recording
 from llmprof_magic.recording.units import scale_for, show
 from llmprof_magic.views import chart
-from llmprof_magic.views.bands import lay_out
+from llmprof_magic.views.activity import Digest
 from llmprof_magic.views.chart import Chart, Line, Panel
 from llmprof_magic.views.curves import Curves
 
 # A limit far above the data would flatten it. Such a limit is named in the title only.
 _LIMIT_SHOWN_FROM = 0.2
 _HEADROOM = 1.1
-_MOST_SLICES = 400
 
 
 def chart_of(recording: Recording, points: int) -> Chart:
@@ -30,32 +28,28 @@ def chart_of(recording: Recording, points: int) -> Chart:
 class ChartMaker:
     def __init__(self, recording: Recording, points: int) -> None:
         self._recording = recording
-        self._points = points
+        self._digest = Digest(points)
         self._curves = Curves(recording, points)
 
     def make(self, progress: Progress, *, finished: bool = False) -> Chart:
         self._end_s = max(progress.elapsed_s, 1e-6)
         self._finished = finished
+        self._digest.add(progress)
         panels = [panel for panel in (self._tokens(progress), *self._panels()) if panel]
-        return Chart(self._end_s, panels, lay_out(progress, self._points // 2))
+        return Chart(self._end_s, panels, self._digest.bands())
 
     def _tokens(self, progress: Progress) -> Panel | None:
-        calls, end_s, title = progress.calls, self._end_s, "Generated tokens"
-        if calls:
-            steps = [pace.generated(call) for call in calls]
-            running = [call for call in calls if call.status == "running"]
-            # The tokens of a step that is under way are not known yet.
-            end_s = min([end_s, *(c.start_s + (c.step_ends_s or [0])[-1] for c in running)])
-            if not self._finished and any(c.timing != "host" and c.requests[1:] for c in running):
-                title += ", finished rows included"
-        else:
-            steps = [pace.read_by(passes) for passes in progress.passes]
+        title, suffix = "Generated tokens", "tokens_per_s"
+        running = progress.calls[len(progress.calls) - progress.open_calls :]
+        if not progress.calls:
             title = "Tokens read by forward passes"
-        curve = pace.pace(steps, end_s, min(self._points, _MOST_SLICES))
+        elif self._digest.in_chunks:
+            title, suffix = "Chunks", "_per_s"
+        elif any(call.timing != "host" and call.requests[1:] for call in running):
+            title += ", finished rows included"
+        curve = self._digest.generated() if progress.calls else self._digest.read()
         line = Line("tokens", *curve, chart.BLUE) if curve else None
-        if any(call.counted_as == "chunks" and call.step_ends_s for call in calls):
-            return self._panel("tokens", "Chunks", "_per_s", [line], [])
-        return self._panel("tokens", title, "tokens_per_s", [line], [])
+        return self._panel("tokens", title, suffix, [line], [])
 
     def _panels(self) -> Iterator[Panel | None]:
         recording, gpus = self._recording, self._recording.gpus

@@ -4,6 +4,7 @@ import numpy as np
 
 from llmprof_magic import Profile
 from llmprof_magic.recording.counters import Counters
+from llmprof_magic.recording.inference import Call, Model, Reals, Request, Wholes
 from llmprof_magic.recording.model import Gpu, Recording, Run, Span
 from llmprof_magic.recording.track import Track
 from support.loads import GIB
@@ -59,3 +60,15 @@ def timed_profile(lengths_s, paired=False, label="run", **environment):
     recording = Recording(label, "", "ok", ends_s[-1], runs=runs, environment=environment)
     recording.interleaving = "together" if paired else None
     return Profile(recording)
+
+
+def with_tokens(recording, *, calls, tokens):
+    """Fill it with generations, one after another."""
+    each_s = recording.wall_s / calls
+    ends_s = np.linspace(0.1, 0.9, tokens) * each_s
+    recording.models = [Model("made up", "float32", "cuda:0")]
+    for number in range(calls):
+        request = Request(9, tokens, token_ids=Wholes(range(tokens)))
+        steps = (Reals(ends_s), Wholes(range(1, tokens + 1)))
+        recording.calls.append(Call(number * each_s, 0.95 * each_s, "ok", [request], *steps))
+    return recording

@@ -7,6 +7,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, as_completed
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, cast
 
@@ -49,7 +50,8 @@ class Grid:
         self._models = [checks.checked_model(model) for model in checks.several("models", models)]
         self._dtypes = [*dict.fromkeys(map(checks.checked_dtype, checks.several("dtypes", dtypes)))]
         self._sizes = checks.checked_batch_sizes(batch_sizes)
-        self._settings = settings.checked(**sampling)
+        # A worker is killed on purpose at a cancel, and its crash is reported in its row.
+        self._settings = replace(settings.checked(**sampling), journal=False)
         self._metric = checked_metric(metric)
         shared: dict[str, Any] = {
             "prompts": checks.checked_prompts(prompts),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from typing import Any
@@ -68,7 +69,11 @@ class Generation:
             self.decoding = None  # It holds tensors.
 
     def so_far(self, *, final: bool) -> Call | None:
-        return self._call("running", None, final=final)
+        call, decoding = self._call("running", None, final=final), self.decoding
+        if call and decoding:
+            with contextlib.suppress(Exception):  # Its own thread may be changing the cache.
+                decoding.add_sizes(call)
+        return call
 
     def _call(self, status: CallStatus, result: Any, *, final: bool) -> Call | None:
         decoding = self.decoding

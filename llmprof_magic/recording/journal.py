@@ -1,0 +1,157 @@
+"""A file that a run keeps up as it goes, so that its evidence outlasts its process.
+
+Each line is JSON: what one part of the run has gained since that part's last line. The writer holds
+a lock, which the system frees when it dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+
+from llmprof_magic.recording import storage
+from llmprof_magic.recording.inference import Reals, Wholes
+from llmprof_magic.recording.model import Progress, Recording
+
+NEW, SEEN = ".journal", ".recovered"
+# Ours are known by name: a process may take its own lock, and closing any handle would free it.
+ours: set[str] = set()
+
+
+def folder() -> Path:
+    chosen = os.environ.get("LLMPROF_CACHE")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("llmprof-magic")
+
+
+@dataclass
+class _Part:
+    recording: Recording
+    progress: Callable[[], Progress]
+    written: dict[Any, int] = field(default_factory=dict)
+    """How much of each list, track and set of passes."""
+    ended: bool = False
+
+    def fresh(self, key: Any, length: int) -> slice:
+        first, self.written[key] = self.written.get(key, 0), length
+        return slice(first, length)
+
+
+class Journal:
+    """No file exists before the first `write`. After a fault it does nothing more."""
+
+    def __init__(self) -> None:
+        self.born = time.monotonic()
+        self._parts: dict[int, _Part] = {}
+        self._count = 0
+        self._file: Any = None
+        self._path: Path | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        self._writing = threading.Lock()
+
+    def add(self, recording: Recording, progress: Callable[[], Progress]) -> None:
+        """Its next part begins, and so the earlier ones have ended."""
+        for part in list(self._parts.values()):
+            part.ended, part.progress = True, part.recording.whole
+        self._parts[self._count] = _Part(recording, progress)
+        self._count += 1
+
+    def write(self) -> None:
+        if self._closed or not self._writing.acquire(blocking=False):
+            return
+        try:
+            for number, part in list(self._parts.items()):
+                ended = part.ended
+                line = msgspec.json.encode({"part": number, **_gains(part)}) + b"\n"
+                if self._opened().write(line) != len(line):
+                    raise OSError("the disk is full")
+                if ended:
+                    del self._parts[number]
+        except Exception:
+            self._closed = True
+        finally:
+            self._writing.release()
+            if self._closed:
+                self.remove()
+
+    def _opened(self) -> Any:
+        if self._file is None:
+            folder().mkdir(0o700, parents=True, exist_ok=True)
+            self._path = folder() / f"{time.time_ns()}-{uuid.uuid4().hex}{NEW}"
+            ours.add(self._path.name)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+            self._file = os.fdopen(os.open(self._path, flags, 0o600), "wb", 0)
+            lock(self._file, exclusive=True)
+        return self._file
+
+    def remove(self) -> None:
+        """A write that hangs is not waited for: it comes here again when it returns."""
+        self._closed = True
+        if os.getpid() != self._pid or not self._writing.acquire(blocking=False):
+            return
+        try:
+            file, path, self._file, self._path = self._file, self._path, None, None
+            self._parts.clear()
+            # First while it is locked, so that nobody takes it; Windows needs it closed.
+            for step in (path and path.unlink, file and file.close, path and path.unlink):
+                with contextlib.suppress(OSError):
+                    if step:
+                        step()
+            ours.discard(path.name if path else "")
+        finally:
+            self._writing.release()
+
+
+def _gains(part: _Part) -> dict[str, Any]:
+    recording = part.recording
+    # Counted before the progress is taken, which lists the finished ones first.
+    calls, spans = (
+        part.fresh("calls", len(recording.calls)),
+        part.fresh("spans", len(recording.spans)),
+    )
+    progress, runs = part.progress(), recording.runs
+    tracks = {}
+    for name, track in list(recording.tracks.items()):
+        rows = part.fresh(("track", name), len(track))
+        tracks[name] = track.part(rows)
+    passes = []
+    for number, each in enumerate(progress.passes):
+        rows = part.fresh(("passes", number), len(each.tokens))
+        columns = (
+            Reals(each.start_s[rows]),
+            Reals(each.duration_s[rows]),
+            Wholes(each.tokens[rows]),
+        )
+        passes.append(replace(each, start_s=columns[0], duration_s=columns[1], tokens=columns[2]))
+    gained = replace(
+        recording,
+        wall_s=progress.elapsed_s,
+        counters=progress.counters or recording.counters,
+        environment=progress.environment or recording.environment,
+        tracks=tracks,
+        calls=progress.calls[calls.start :],
+        spans=progress.spans[spans.start :],
+        passes=passes,
+        runs=None if runs is None else runs[part.fresh("runs", len(runs))],
+        label=recording.label.encode(errors="replace").decode(),
+    )
+    return {"calls": calls.start, "spans": spans.start, "gained": storage.to_document(gained)}
+
+
+def lock(file: Any, *, exclusive: bool) -> None:
+    """Unlike flock's, this lock is not inherited: a forked worker that lives on does not hold it."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.lockf(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH | fcntl.LOCK_NB)

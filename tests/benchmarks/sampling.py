@@ -1,0 +1,173 @@
+"""Each profiler's CPU time per sample while a model runs, and how often it catches a spike.
+
+Wall time is too noisy to show a per cent, so the kernel's own account is read, for every thread and
+child process that a profiler adds. This needs Linux, and the peers.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import mmap
+import os
+import statistics
+import sys
+import threading
+import time
+import types
+from pathlib import Path
+
+import psutil
+
+from llmprof_magic import Profiler
+
+INTERVAL_S, ROUNDS, EACH_S = 0.1, 4, 3.0
+MIB = 2**20
+
+
+def waking(work):
+    stop = threading.Event()
+
+    def wake():
+        while not stop.wait(INTERVAL_S):
+            pass
+
+    thread = threading.Thread(target=wake)
+    thread.start()
+    work()
+    stop.set()
+    thread.join()
+
+
+def llmprof(work):
+    with Profiler(interval=INTERVAL_S) as profiler:
+        work()
+    return profiler.result.summary["ram_peak_bytes"]
+
+
+def memit(work):
+    from memory_profiler import memory_usage
+
+    return memory_usage(work, interval=INTERVAL_S, max_usage=True, max_iterations=1) * MIB
+
+
+def nvitop(work):
+    from nvitop import ResourceMetricCollector
+
+    collector = ResourceMetricCollector(devices=[], root_pids={os.getpid()}, interval=INTERVAL_S)
+    with collector(tag="run"):
+        work()
+    collector._daemon_running.clear()
+
+
+def optimum(work):
+    if "optimum_benchmark" not in sys.modules:  # Its own start-up fails on transformers 5.
+        package = types.ModuleType("optimum_benchmark")
+        package.__path__ = importlib.util.find_spec(package.__name__).submodule_search_locations
+        sys.modules[package.__name__] = package
+    memory = importlib.import_module("optimum_benchmark.trackers.memory")
+    memory.MEMORY_CONSUMPTION_SAMPLING_RATE = INTERVAL_S
+    tracker = memory.MemoryTracker("cpu", "pytorch")
+    with tracker.track():
+        work()
+    return tracker.get_max_memory().max_ram * 1e6
+
+
+def codecarbon(work):
+    from codecarbon import OfflineEmissionsTracker  # Its default tracker contacts other machines.
+
+    options = {"country_iso_code": "FRA", "output_methods": [], "log_level": "critical"}
+    with OfflineEmissionsTracker(measure_power_secs=INTERVAL_S, **options):
+        work()
+
+
+CONTESTANTS = {
+    "a thread that only wakes": waking,
+    "the same again (the control)": waking,
+    "llmprof-magic": llmprof,
+    "memory-profiler": memit,
+    "nvitop": nvitop,
+    "optimum-benchmark": optimum,
+    "CodeCarbon": codecarbon,
+}
+
+
+def ran_ns():
+    """By thread, of this process and its children."""
+    found = {}
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+            with contextlib.suppress(OSError):
+                found[int(file.parent.name)] = int(file.read_text().split()[0])
+    return found
+
+
+def cost_ms(contestant, generate):
+    old, costs = set(ran_ns()), []
+
+    def work():
+        generate()
+        # Some peers start a thread for each sample, so the dead ones are in the process's total.
+        before, total, start = ran_ns(), time.process_time_ns(), time.perf_counter()
+        while time.perf_counter() - start < EACH_S:
+            generate()
+        seconds, total, after = (
+            time.perf_counter() - start,
+            time.process_time_ns() - total,
+            ran_ns(),
+        )
+        own = {int(task.name) for task in Path("/proc/self/task").iterdir()}
+        gains = {thread: ns - before.get(thread, 0) for thread, ns in after.items()}
+        living = sum(ns for thread, ns in gains.items() if thread not in old)
+        dead = total - sum(ns for thread, ns in gains.items() if thread in own)
+        turnover = set(before) - set(after) - old
+        costs.append((living + (dead if turnover else 0)) / 1e6 / (seconds / INTERVAL_S))
+
+    contestant(work)
+    return costs[0]
+
+
+def catches(contestant):
+    def spike():
+        with mmap.mmap(-1, 300 * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+            pass
+
+    before = psutil.Process().memory_info().rss
+    return contestant(spike) - before > 0.95 * 300 * MIB
+
+
+def main():
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+    def generate():
+        model.generate(torch.arange(16)[None], min_new_tokens=8, max_new_tokens=8)
+
+    def no_network(event, arguments):
+        if event == "socket.connect" and isinstance(arguments[1], tuple):
+            raise ConnectionRefusedError("A benchmark connects to nothing.")
+
+    generate()
+    sys.addaudithook(no_network)
+    names = [
+        name for name in CONTESTANTS if len(sys.argv) < 2 or sys.argv[1] in name or "wakes" in name
+    ]
+    costs = {name: [] for name in names}
+    for number in range(ROUNDS):
+        for name in names[:: -1 if number % 2 else 1]:
+            costs[name].append(cost_ms(CONTESTANTS[name], generate))
+    floor = statistics.median(costs[names[0]])
+    for name, each in costs.items():
+        middle = statistics.median(each)
+        print(f"CPU a sample, {name}: {middle:.2f} ms ({middle / floor:.1f} times waking)")
+    for name, tries in (("llmprof-magic", 100), ("memory-profiler", 10), ("optimum-benchmark", 10)):
+        if len(sys.argv) < 2:
+            caught = sum(catches(CONTESTANTS[name]) for _ in range(tries))
+            print(f"300 MiB spike, {name}: caught {caught} of {tries}")
+
+
+if __name__ == "__main__":
+    main()
