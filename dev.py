@@ -2,12 +2,15 @@
 
 python3 dev.py lab             open the quickstart in JupyterLab
 python3 dev.py test [ARGS]     run the tests; ARGS go to pytest
-python3 dev.py oldest          run the token tests on the oldest transformers that is supported
+python3 dev.py oldest          test on the oldest supported transformers, and other libraries
+python3 dev.py bench           measure the profiler beside its peers
 python3 dev.py lint            run ruff, mypy and import-linter
 """
 
 import hashlib
 import os
+import re
+import shutil
 import subprocess
 import sys
 import venv
@@ -18,6 +21,13 @@ HOME = ROOT / ".venv"
 PROGRAMS = HOME / ("Scripts" if os.name == "nt" else "bin")
 TESTED_TORCH = "torch==2.13.0"
 OLDEST_TRANSFORMERS = ("transformers==4.57.*", "huggingface_hub<1", "tokenizers>=0.22,<=0.23.0")
+CORE_TESTS = (
+    "tests/cell",
+    "tests/results",
+    "tests/gpu/test_readings.py",
+    "tests/bench/test_comparison.py",
+)
+PEERS = ("memory-profiler", "nvitop", "codecarbon")
 INSTALL = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check")
 
 
@@ -52,29 +62,49 @@ def set_up(extra: str) -> None:
     stamp.write_text(wanted)
 
 
-def test_oldest(*arguments: str) -> None:
-    """The old releases go into a folder of their own, ahead of the new ones on the path."""
-    folder = HOME / "oldest"
-    if not folder.exists():
-        must("python", *INSTALL, "--no-deps", "--target", str(folder), *OLDEST_TRANSFORMERS)
-    os.environ["PYTHONPATH"] = str(folder)
+def overlay(name: str, *requirements: str) -> str:
+    """A folder of packages, to go ahead of the environment's own on the path."""
+    folder, stamp = HOME / name, HOME / f"installed-{name}"
+    if not stamp.exists() or stamp.read_text() != repr(requirements):
+        shutil.rmtree(folder, ignore_errors=True)
+        must("python", *INSTALL, "--no-warn-conflicts", "--target", str(folder), *requirements)
+        stamp.write_text(repr(requirements))
+    return str(folder)
+
+
+def test_oldest() -> None:
+    os.environ["PYTHONPATH"] = overlay("transformers-4", "--no-deps", *OLDEST_TRANSFORMERS)
     # The new hub client lists a pytest plug-in that the old one lacks.
-    must("pytest", "-p", "no:huggingface_hub", *(arguments or ["tests/tokens"]))
+    must("pytest", "-p", "no:huggingface_hub", "tests/tokens")
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    declared = project.partition("\ndependencies = [")[2].partition("]")[0]
+    bounds = [f"{name}=={least}.*" for name, least in re.findall(r'"(.+?)>=([\d.]+)', declared)]
+    os.environ["PYTHONPATH"] = overlay("lower-bounds", *bounds, "ipykernel==6.*")
+    must("pytest", "-m", "not model", *CORE_TESTS)
+
+
+def bench() -> None:
+    peers = [overlay("peers", *PEERS), overlay("optimum", "--no-deps", "optimum-benchmark")]
+    for script in ("sampling", "token_hook", "cells", "live_chart", "scale"):
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *peers])
+        must("python", f"tests/benchmarks/{script}.py")
 
 
 def main(command: str = "", *arguments: str) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("llmprof-magic needs Python 3.10 or later.")
-    if command not in ("lab", "test", "oldest", "lint"):
+    if command not in ("lab", "test", "oldest", "bench", "lint"):
         sys.exit(__doc__)
-    set_up("test" if command == "oldest" else command)
+    set_up("test" if command in ("oldest", "bench") else command)
     if command == "lab":
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         must("jupyter", "lab", "notebooks/01_quickstart.ipynb", *as_root, *arguments)
     elif command == "test":
         must("pytest", *arguments)
     elif command == "oldest":
-        test_oldest(*arguments)
+        test_oldest()
+    elif command == "bench":
+        bench()
     else:
         must("ruff", "check", ".")
         must("ruff", "format", "--check", ".")

@@ -94,7 +94,7 @@ class Profiler:
         with session.faults_noted("The live chart"):
             output.open(session.recording)
             if output.live:
-                session.watch(FIRST_REDRAW_S, lambda: output.redraw(session.activity.so_far()))
+                session.watch(FIRST_REDRAW_S, lambda: output.redraw(session.so_far()))
 
     def _new_output(self) -> TextOutput | None:
         return output_here(live=True) if self._live else None

@@ -50,6 +50,7 @@ REQUEST_KEYS = (
     "latency_s",
     "method",
 )
+_MOST_TAKEN_SINGLY = 500
 
 
 class Analysis:
@@ -68,6 +69,7 @@ class Analysis:
         self._phases = phases_of(recording.whole())
         self._children_cpu = Series.of(recording, "children_cpu_s")
         self._cpu_energy = Series.of(recording, "cpu_energy_j")
+        self._ram = Series.of(recording, "ram_bytes")
         self._children_ram = Series.of(recording, "children_ram_bytes")
 
     @cached_property
@@ -163,6 +165,8 @@ class Analysis:
 
     def over(self, stretches: Sequence[Stretch]) -> Figures:
         """Hardware figures for stretches that do not overlap, taken together."""
+        if len(stretches) > _MOST_TAKEN_SINGLY:
+            return self._over_many(stretches)
         windows = [self.window(*stretch) for stretch in stretches]
         lengths_s = [stretch.end_s - stretch.start_s for stretch in stretches]
         figures: Figures = dict.fromkeys(SPAN_KEYS)
@@ -175,6 +179,25 @@ class Analysis:
                 figures[key] = mean if "mean" in key else math.fsum(known)
         return figures
 
+    def _over_many(self, stretches: Sequence[Stretch]) -> Figures:
+        starts_s, ends_s = np.array([stretch[:2] for stretch in stretches]).T
+        edges, counters = (starts_s, ends_s), [stretch.counters for stretch in stretches]
+        times_s, cpu_s = [each.cpu_s for each in counters], None
+        if None not in times_s:
+            cpu_s = math.fsum(filter(None, times_s)) + (self._children_cpu.gain_over(*edges) or 0)
+        ram = [(c.ram_peak_bytes, c.ram_start_bytes or 0) for c in counters if c.ram_peak_bytes]
+        sampled = round(self._ram.peak_over(*edges) or 0)
+        return self.gpu.figures_over(*edges) | {
+            "cpu_s": cpu_s,
+            "cpu_mean_pct": cpu_s and 100 * cpu_s / float((ends_s - starts_s).sum()),
+            "ram_peak_bytes": max(sampled, *(peak for peak, _ in ram)) if ram else None,
+            "ram_increase_bytes": max((peak - start for peak, start in ram), default=None),
+            "children_ram_peak_bytes": self._children_ram.peak_over(*edges) or None,
+            "torch_peak_bytes": max(each.torch_peak_bytes or 0 for each in counters) or None,
+            "cpu_energy_j": self._cpu_energy.gain_over(*edges) or None,
+            "cpu_energy_estimate_j": cpu_s * self.estimate_w if cpu_s and self.estimate_w else None,
+        }
+
     def window(
         self, start_s: float, end_s: float, counters: Counters, *, edges: bool = False
     ) -> Figures:
@@ -184,6 +207,8 @@ class Analysis:
         if cpu_s is not None and self._children_cpu:
             cpu_s += max(self._children_cpu.at(bounds[1]) - self._children_cpu.at(bounds[0]), 0)
         peak, start = counters.ram_peak_bytes, counters.ram_start_bytes
+        if peak is not None:  # An older, higher mark hides a window's peak; its samples may not.
+            peak = max(peak, round(self._ram.peak(*bounds) or 0))
         children = self._children_ram.peak(*bounds)
         duration_s = end_s - start_s
         return {

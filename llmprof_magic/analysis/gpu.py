@@ -12,6 +12,7 @@ from llmprof_magic.analysis.series import Series, marked_peak
 from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
 from llmprof_magic.recording.metrics import THROTTLE_BITS, Figures
 from llmprof_magic.recording.model import Gpu, Recording
+from llmprof_magic.recording.track import Floats
 
 
 class Energy(NamedTuple):
@@ -112,6 +113,27 @@ class Totals:
             "gpu_power_peak_w": self._power.peak(*window),
             "gpu_power_peak_pct": _highest_share(
                 (card.power.peak(*window), card.gpu.power_limit_w) for card in cards
+            ),
+            "gpu_energy_j": energy_j,
+        }
+
+    def figures_over(self, starts_s: Floats, ends_s: Floats) -> Figures:
+        """For many stretches at once. Their energy is integrated from power."""
+        edges, cards, total_s = (starts_s, ends_s), self.cards, float((ends_s - starts_s).sum())
+        parts = [card.power.gain_over(*edges, area=True) for card in cards]
+        energy_j = None if not parts or None in parts else sum(_known(parts))
+        utils = _known(card.util.gain_over(*edges, area=True) for card in cards)
+        return {
+            "vram_peak_bytes": _whole(self._vram.peak_over(*edges)),
+            "vram_peak_pct": _highest_share(
+                (card.vram.peak_over(*edges), card.gpu.vram_total_bytes) for card in cards
+            ),
+            "vram_process_peak_bytes": _whole(self._ours.peak_over(*edges)),
+            "gpu_util_mean_pct": sum(utils) / len(utils) / total_s if utils else None,
+            "gpu_power_mean_w": energy_j and energy_j / total_s,
+            "gpu_power_peak_w": self._power.peak_over(*edges),
+            "gpu_power_peak_pct": _highest_share(
+                (card.power.peak_over(*edges), card.gpu.power_limit_w) for card in cards
             ),
             "gpu_energy_j": energy_j,
         }

@@ -55,7 +55,7 @@ class Pace:
         turns_s, levels = turns_s[order], changes[order].cumsum()
         so_far = np.concatenate([[0], (levels[:-1] * np.diff(turns_s)).cumsum()])
         edges_s = self._width_s * np.arange(len(self._tokens) + 1)
-        return np.diff(np.interp(edges_s, turns_s, so_far))
+        return np.asarray(np.diff(np.interp(edges_s, turns_s, so_far)))
 
     def curve(self, end_s: float, unfinished: Sequence[Steps]) -> tuple[Floats, Floats] | None:
         """The mean rate in each slice up to `end_s`."""

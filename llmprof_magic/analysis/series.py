@@ -45,6 +45,8 @@ class Series:
     def total(cls, parts: Sequence[Series]) -> Series:
         """The sum at each instant. Cards are read in turn, so each is interpolated."""
         parts = [part for part in parts if part]
+        if len(parts) == 1:
+            return parts[0]
         t_s = np.unique(np.concatenate([np.empty(0), *(part.t_s for part in parts)]))
         values = np.zeros(len(t_s))
         for part in parts:
@@ -64,6 +66,27 @@ class Series:
     def peak(self, start_s: float = -np.inf, end_s: float = np.inf) -> float | None:
         values = self.within(start_s, end_s)
         return float(values.max()) if len(values) else None
+
+    def peak_over(self, starts_s: Floats, ends_s: Floats) -> float | None:
+        """The highest reading inside any of these stretches, which are in order and apart."""
+        firsts, lasts = self.t_s.searchsorted(starts_s), self.t_s.searchsorted(ends_s, "right")
+        edges = np.column_stack([firsts, lasts])[firsts < lasts].ravel()
+        highs = np.maximum.reduceat(np.append(self.values, 0), edges)[::2]
+        return float(highs.max()) if len(highs) else None
+
+    def gain_over(self, starts_s: Floats, ends_s: Floats, *, area: bool = False) -> float | None:
+        """A counter's advance in the stretches, or the area under a curve; None with wide gaps."""
+        if not self:
+            return None
+
+        def gain(totals: Floats) -> float:
+            return float(
+                (np.interp(ends_s, self.t_s, totals) - np.interp(starts_s, self.t_s, totals)).sum()
+            )
+
+        if gain(self._seen_s) < (1 - _MOST_UNSEEN) * (ends_s - starts_s).sum():
+            return None
+        return gain(self._area if area else self.values)
 
     def at(self, t_s: float) -> float:
         return self._between(self.values, t_s)

@@ -25,7 +25,9 @@ def token_caveats(analysis: Analysis) -> Iterator[str]:
         endings = listed([f"{counted(n, 'request')} {_ENDINGS[end]}" for end, n in cut.items()])
         rest = "left out of TTFT, TPOT and latency" if tokens.finished else "there is no latency"
         yield f"{endings}: tokens so far are counted, but {rest}."
-    names = list(dict.fromkeys(models[call.model].short_name for call in tokens.calls))
+    names = list(
+        dict.fromkeys(models[n].short_name for n in sorted({c.model for c in tokens.calls}))
+    )
     if len(names) > 1:
         yield f"Token figures pool {listed(names)}; the table of requests tells them apart."
     if any(call.timing == "launch" for call in tokens.calls):

@@ -42,6 +42,10 @@ def timed(call: Call, request: Request) -> Timed:
 
 def gained(call: Call) -> Floats:
     """The output tokens that each step added, over all sequences."""
+    if len(call.requests) == 1:  # The usual case, and several times as quick.
+        reached = np.minimum(call.step_lengths, call.requests[0].output_tokens, dtype=float)
+        reached[1:] -= reached[:-1].copy()
+        return reached
     counts = np.sort([request.output_tokens for request in call.requests])
     lengths = np.array(call.step_lengths)
     ended = counts.searchsorted(lengths)

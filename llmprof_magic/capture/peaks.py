@@ -50,6 +50,11 @@ def _watchers() -> list[Peaks]:
     return [peaks for ref in _open.valuerefs() if (peaks := ref()) is not None]
 
 
+def ram_in(status: bytes) -> tuple[int, int]:
+    level, mark = (1024 * procfs.number_after(status, name) for name in (b"VmRSS:", b"VmHWM:"))
+    return level, mark
+
+
 class Gauges:
     """Reads this process's RAM and torch's allocators, each as (level, high-water mark)."""
 
@@ -65,12 +70,14 @@ class Gauges:
     def can_reset_ram_mark(self) -> bool:
         return self.has_ram_mark and os.access(procfs.ROOT / _CLEAR_REFS, os.W_OK)
 
+    def raw_ram(self) -> bytes | None:
+        """For `ram_in`, later. No window is told: the analysis adds samples to their peaks."""
+        return self._status.read() if self._status else None
+
     def read_ram(self) -> tuple[int, int]:
         watchers = _watchers()
         if self._status:
-            text = self._status.read()
-            level = procfs.number_after(text, b"VmRSS:") * 1024
-            mark = procfs.number_after(text, b"VmHWM:") * 1024
+            level, mark = ram_in(self._status.read())
         else:
             level = mark = self._process.memory_info().rss
         for peaks in watchers:

@@ -14,6 +14,7 @@ class KernelFile:
 
     def __init__(self, path: str | Path) -> None:
         self._file = io.FileIO(ROOT / path)
+        self._number, self._room = self._file.fileno(), 2048
 
     @classmethod
     def find(cls, path: str | Path, holding: bytes = b"") -> KernelFile | None:
@@ -31,9 +32,13 @@ class KernelFile:
         return None
 
     def read(self) -> bytes:
-        return os.pread(self._file.fileno(), 1 << 17, 0)
+        # No more room than it needs: a large buffer is mapped and unmapped at every read.
+        while len(content := os.pread(self._number, self._room, 0)) == self._room:
+            self._room *= 2
+        return content
 
     def close(self) -> None:
+        self._number = -1  # The system will give that number to another file.
         self._file.close()
 
 

@@ -6,7 +6,9 @@ import contextlib
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from llmprof_magic.capture.sensors.base import Context, Reading, Sensor, Unavailable
 from llmprof_magic.capture.ticker import start_thread, tick_until
@@ -14,11 +16,10 @@ from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.recording.model import Missing
 from llmprof_magic.recording.track import Track
 
-# NVML may need seconds to start where the GPUs are asleep. After this, the cell goes ahead of it.
-OPEN_TIMEOUT_S = 2.0
 CLOSE_TIMEOUT_S = 1.0
+_LARGEST_BATCH = 34
 # By name, the threads that were left behind. While one still hangs, no cell waits for its sensors.
-_hung: dict[str, threading.Thread] = {}
+left_behind: dict[str, threading.Thread] = {}
 
 Batch = list[tuple[Sensor, Reading]]
 
@@ -38,6 +39,9 @@ class Sampler:
         self._open: list[Sensor] = []
         self._read_at: dict[Sensor, float] = {}
         self._first: Batch = []
+        self._ticks = 0
+        self._grabbed: deque[tuple[Sensor, Any]] = deque()
+        self._decoding = threading.Lock()
         self._origin = math.nan
         self._begun = threading.Event()
         self._abandoned = False
@@ -64,6 +68,7 @@ class Sampler:
         self._join()
         try:
             if not self._abandoned:
+                self.catch_up()
                 self._store(self._read(self._open), at_s=self._recording.wall_s)
             self._each(lambda sensor: sensor.describe(self._recording))
         finally:
@@ -74,24 +79,34 @@ class Sampler:
         if self._thread:
             self._thread.join(CLOSE_TIMEOUT_S)
             if self._thread.is_alive():
-                _hung[self._name] = self._thread
+                left_behind[self._name] = self._thread
                 self._give_up("stopped answering")
 
     def _sample(self) -> None:
         self._begun.wait()
+        self._due = [(s, round(self._interval_of(s) / self._interval_s)) for s in self._open]
         tick_until(self._context.ending, self._interval_s, self._tick)
 
     def _tick(self) -> float:
-        now = time.perf_counter()
-        batch = self._read([sensor for sensor in self._open if self._is_due(sensor, now)])
-        if not self._context.ending.is_set():
-            self._store(batch)
+        self._ticks += 1
+        for sensor, every in self._due:
+            if not self._ticks % every:
+                try:
+                    if grabbed := sensor.grab():
+                        self._grabbed.append((sensor, grabbed))
+                except Exception as error:
+                    self._note_fault(sensor, error)
+        if len(self._grabbed) >= _LARGEST_BATCH:
+            self.catch_up()
         return self._interval_s
 
-    def _is_due(self, sensor: Sensor, now: float) -> bool:
-        interval_s = self._interval_of(sensor)
-        waited_s = now - self._read_at.get(sensor, -math.inf)
-        return interval_s <= self._interval_s or waited_s >= interval_s - self._interval_s / 2
+    def catch_up(self) -> None:
+        """Decode what has been grabbed, into the recording. Any thread may call it."""
+        with self._decoding:
+            while self._grabbed:
+                sensor, grabbed = self._grabbed.popleft()
+                with self._faults_noted(sensor):
+                    self._store([(sensor, reading) for reading in sensor.decode(grabbed)])
 
     def _interval_of(self, sensor: Sensor) -> float:
         return max(self._context.settings.interval_s, sensor.min_interval_s)
@@ -131,10 +146,17 @@ class Sampler:
         if self._abandoned or math.isnan(self._origin):
             return
         tracks = self._recording.tracks
-        for sensor, (name, clock, values) in batch:
+        for sensor, (name, clock, values, interval_s) in batch:
             if name not in tracks:
-                tracks[name] = Track(self._interval_of(sensor), (), dict.fromkeys(values, ()))
-            tracks[name].append(round(clock - self._origin, 6) if at_s is None else at_s, values)
+                interval_s = max(self._interval_of(sensor), interval_s)
+                tracks[name] = Track(interval_s, (), dict.fromkeys(values, ()))
+            t_s = round(clock - self._origin, 6) if at_s is None else at_s
+            if not self._is_late(t_s):
+                tracks[name].append(t_s, values)
+
+    def _is_late(self, t_s: float) -> bool:
+        """Past the window's end, where the last reading is about to be put."""
+        return self._context.ending.is_set() and t_s > self._recording.wall_s
 
     def _each(self, action: Callable[[Sensor], None]) -> None:
         for sensor in self._open:
@@ -147,9 +169,12 @@ class Sampler:
         try:
             yield
         except Exception as error:
-            start = f"The {sensor.title} sensor failed"
-            if not self._abandoned and not any(n.startswith(start) for n in self._recording.notes):
-                self._recording.note(f"{start}, so it has gaps ({describe(error)}).")
+            self._note_fault(sensor, error)
+
+    def _note_fault(self, sensor: Sensor, error: Exception) -> None:
+        start = f"The {sensor.title} sensor failed"
+        if not self._abandoned and not any(n.startswith(start) for n in self._recording.notes):
+            self._recording.note(f"{start}, so it has gaps ({describe(error)}).")
 
     def _mark_missing(self, sensor: Sensor, missing: Missing) -> None:
         if self._abandoned:
@@ -167,52 +192,3 @@ class Sampler:
             else:
                 self._recording.note(f"Readings end early: {reason}.")
         self._abandoned = True
-
-
-class DetachedSampler(Sampler):
-    """Does everything on its own thread, so that a slow or hung sensor cannot hold the cell."""
-
-    def open(self) -> None:
-        self._opened = threading.Event()
-        self._refusal: OptionError | None = None
-        if self._name in _hung and _hung[self._name].is_alive():
-            self._give_up("has not answered since an earlier run")
-        else:
-            self._thread = start_thread(self._name, self._run)
-
-    def wait_until_open(self) -> None:
-        if not self._abandoned and not self._opened.wait(OPEN_TIMEOUT_S):
-            self._recording.note(f"The {self._sensors[0].title} sensor was slow to start.")
-        if self._refusal:
-            raise OptionError(str(self._refusal))
-
-    def prime(self) -> None:
-        """Its first readings were taken as it opened."""
-
-    def begin(self, origin: float) -> None:
-        self._origin = origin
-        self._begun.set()
-
-    def finish(self) -> None:
-        if not self._abandoned:
-            self._join()
-
-    def _run(self) -> None:
-        try:
-            self._open_sensors()
-            self._first = self._read(self._open)
-            self._each(lambda sensor: sensor.describe(self._recording))
-            self._opened.set()
-            if self._open and not self._abandoned:
-                self._begun.wait()
-                self._store(self._first)
-                self._sample()
-                self._store(self._read(self._open))
-                self._each(lambda sensor: sensor.describe(self._recording))
-        except OptionError as error:
-            self._refusal = error
-            if self._begun.is_set():  # Too late to refuse the cell.
-                self._mark_missing(self._sensors[0], Missing(str(error).rstrip(".")))
-        finally:
-            self._close_sensors()
-            self._opened.set()

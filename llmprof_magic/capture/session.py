@@ -12,11 +12,12 @@ from typing import Any
 
 from llmprof_magic.capture import overhead, torch_cuda
 from llmprof_magic.capture.activity import Activity
+from llmprof_magic.capture.detached import DetachedSampler
 from llmprof_magic.capture.environment import describe_environment
 from llmprof_magic.capture.hooks import HOOKS
 from llmprof_magic.capture.limits import find_limits
 from llmprof_magic.capture.peaks import RAM, Gauges
-from llmprof_magic.capture.sampler import DetachedSampler, Sampler
+from llmprof_magic.capture.sampler import Sampler
 from llmprof_magic.capture.sensors import SENSORS
 from llmprof_magic.capture.sensors.base import Context, Sensor
 from llmprof_magic.capture.settings import Settings
@@ -27,6 +28,7 @@ from llmprof_magic.recording.journal import Journal
 from llmprof_magic.recording.model import Progress, Recording, Run, Status
 
 _JOURNAL_S = 1.0
+_JOURNAL_EVERY_S = 1.5
 
 
 class Session:
@@ -83,9 +85,12 @@ class Session:
             self._described = known
             self._environment = describe_environment(self.recording, self._limits)
         self._journal.write()
-        return _JOURNAL_S
+        return _JOURNAL_EVERY_S
 
-    def _so_far(self) -> Progress:
+    def so_far(self) -> Progress:
+        """Also brings the recording's tracks up to date."""
+        for sampler in list(self._samplers):
+            sampler.catch_up()
         return self.activity.so_far()._replace(
             counters=self._window.so_far(), environment=self._environment
         )
@@ -107,7 +112,7 @@ class Session:
             sampler.prime()
         self._window = Window(self._gauges)
         self.activity.begin(self._window.start)
-        self._journal.add(self.recording, self._so_far)
+        self._journal.add(self.recording, self.so_far)
         for sampler in self._samplers:
             sampler.begin(self._window.start)
         self._begun.set()
@@ -152,8 +157,8 @@ class Session:
     def _close_window(self) -> None:
         recording = self.recording
         self.activity.cut_short()
-        self._ending.set()
         recording.wall_s, recording.counters = self._window.close()
+        self._ending.set()
         with self.faults_noted("Timing forward passes"), overhead.charged():
             self.activity.settle()
         hidden = self._window.peaks.hidden

@@ -63,7 +63,8 @@ loop over llmprof_magic.stream(tokens).
 Name a stretch of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
 which sensors work here. After a kernel dies, see llmprof_magic.recover().
-A run resets torch's and the system's peak-memory counters as it starts, unless --no-reset-peaks is given.
+A run resets torch's and the system's peak-memory counters as it starts,
+unless --no-reset-peaks is given.
 """
 
 

@@ -115,12 +115,9 @@ class Journal:
 
 def _gains(part: _Part) -> dict[str, Any]:
     recording = part.recording
-    # Counted before the progress is taken, which lists the finished ones first.
-    calls, spans = (
-        part.fresh("calls", len(recording.calls)),
-        part.fresh("spans", len(recording.spans)),
-    )
     progress, runs = part.progress(), recording.runs
+    calls = part.fresh("calls", len(progress.calls) - progress.open_calls)
+    spans = part.fresh("spans", len(progress.spans) - progress.open_spans)
     tracks = {}
     for name, track in list(recording.tracks.items()):
         rows = part.fresh(("track", name), len(track))
@@ -150,7 +147,7 @@ def _gains(part: _Part) -> dict[str, Any]:
 
 
 def lock(file: Any, *, exclusive: bool) -> None:
-    """Unlike flock's, this lock is not inherited: a forked worker that lives on does not hold it."""
+    """Unlike flock's, this lock is not inherited by a forked worker, which may live on."""
     if sys.platform != "win32":
         import fcntl
 

@@ -12,7 +12,7 @@ from llmprof_magic.views import headline, markup, memory
 from llmprof_magic.views.chart import Chart
 from llmprof_magic.views.frames import frame_of
 from llmprof_magic.views.markup import Bundle
-from llmprof_magic.views.panels import chart_of
+from llmprof_magic.views.panels import chart_of, thinned
 from llmprof_magic.views.picture import WIDTH, card_pictures
 from llmprof_magic.views.runtime import ELEMENT_TAG, pack
 from llmprof_magic.views.text import text_of
@@ -21,14 +21,19 @@ from llmprof_magic.views.text import text_of
 MOST_BYTES = 135_000
 # Points in a line and the picture's scale, tried in turn until the card fits.
 _QUALITIES = ((600, 1.5), (300, 1.25), (150, 1.0), (50, 0.75), (16, 0.5))
+_MOST_PACKED = 12_000
 _MOST_NOTES = 12
 
 
 def bundle_of(analysis: Analysis) -> Bundle:
     """The card in every form, and its metadata. No form needs a kernel or a script."""
     text = text_of(analysis)
+    finest = chart_of(analysis.recording, _QUALITIES[0][0])
     for points, scale in _QUALITIES:
-        chart = chart_of(analysis.recording, points)
+        chart = thinned(finest, points)
+        # Drawing is the slow part, and lines that pack badly make a large picture too.
+        if len(_packed(chart)) > _MOST_PACKED and points != _QUALITIES[-1][0]:
+            continue
         pictures = card_pictures(analysis, chart, scale)
         data = {
             "text/html": html_of(analysis, chart, pictures.chart),
@@ -40,9 +45,12 @@ def bundle_of(analysis: Analysis) -> Bundle:
     return data, {"image/png": {"width": WIDTH, "height": pictures.height}}
 
 
+def _packed(chart: Chart) -> str:
+    return pack(json.dumps(frame_of(chart), separators=(",", ":")))
+
+
 def html_of(analysis: Analysis, chart: Chart, picture: bytes) -> str:
     recording = analysis.recording
-    frame = pack(json.dumps(frame_of(chart), separators=(",", ":")))
     notes = caveats(analysis)
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more are in the result's notes."]
@@ -54,7 +62,7 @@ def html_of(analysis: Analysis, chart: Chart, picture: bytes) -> str:
         + markup.hints(headline.hints(analysis))
         + (memory.html_of(breakdown(analysis)) if recording.out_of_memory else "")
         + markup.lines(missing_lines(recording))
-        + f'<{ELEMENT_TAG} data-frame="{frame}">'
+        + f'<{ELEMENT_TAG} data-frame="{_packed(chart)}">'
         + f'<img alt="{titles} over time" width="{WIDTH}" style="max-width:100%" '
         + f'src="data:image/png;base64,{base64.b64encode(picture).decode()}"></{ELEMENT_TAG}>'
         + (markup.table(phases[0], phases[1:]) if phases else "")

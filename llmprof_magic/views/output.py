@@ -22,7 +22,7 @@ from llmprof_magic.views.text import text_of
 # and fewer when the cores that the browser may share are busy.
 FIRST_REDRAW_S = 0.4
 _REDRAW_S = 0.25
-_BUSY_REDRAW_S = 1.0
+_BUSY_REDRAW_S = (1.5, 5.0)
 _LIVE_POINTS = 500
 
 
@@ -96,7 +96,10 @@ class NotebookOutput(TextOutput):
             self._widget.draw(self._head(progress), frame_of(self._maker.make(progress)))
         load_pct = headline.latest(self._recording, "system_cpu_pct") or 0.0
         idle_cores = (self._recording.cpu_limit_cores or 1) * (1 - load_pct / 100)
-        return _REDRAW_S if idle_cores >= 1.5 else _BUSY_REDRAW_S if idle_cores < 0.5 else 0.5
+        if idle_cores >= 0.5:
+            return _REDRAW_S if idle_cores >= 1.5 else 2 * _REDRAW_S
+        # Late in a run, a second changes the picture little.
+        return min(max(progress.elapsed_s / 2, _BUSY_REDRAW_S[0]), _BUSY_REDRAW_S[1])
 
     def close(self, result: Analysis | Contrast) -> None:
         bundle: Bundle = ({"text/plain": _text(result)}, {})
@@ -118,7 +121,7 @@ class NotebookOutput(TextOutput):
             if self._widget:  # The cell cleared its output, or perhaps only an Output widget's.
                 publisher.publish({"text/plain": ""}, transient=self._display, update=True)
             publisher.publish(data, metadata)
-        (self._widget or self._new_widget("")).finish()
+        (self._widget or self._new_widget("")).finish(data.get("text/html", ""))
 
 
 def notebook_shell() -> Any:

@@ -13,7 +13,7 @@ from llmprof_magic.recording.units import scale_for, show
 from llmprof_magic.views import chart
 from llmprof_magic.views.activity import Digest
 from llmprof_magic.views.chart import Chart, Line, Panel
-from llmprof_magic.views.curves import Curves
+from llmprof_magic.views.curves import Curves, thin
 
 # A limit far above the data would flatten it. Such a limit is named in the title only.
 _LIMIT_SHOWN_FROM = 0.2
@@ -23,6 +23,18 @@ _HEADROOM = 1.1
 def chart_of(recording: Recording, points: int) -> Chart:
     """The chart of a finished run, with about `points` points in a line at most."""
     return ChartMaker(recording, points).make(recording.whole(), finished=True)
+
+
+def thinned(drawn: Chart, points: int) -> Chart:
+    """A coarser copy, without reading the recording again."""
+
+    def coarser(line: Line) -> Line:
+        t_s, values = thin(line.t_s, line.values, points)
+        return replace(line, t_s=t_s, values=values)
+
+    panels = [replace(panel, lines=[*map(coarser, panel.lines)]) for panel in drawn.panels]
+    longest = sorted(drawn.bands, key=lambda band: band.start_s - band.end_s)[: points // 2]
+    return Chart(drawn.end_s, panels, sorted(longest, key=lambda band: band.start_s))
 
 
 class ChartMaker:

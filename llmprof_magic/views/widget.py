@@ -23,14 +23,27 @@ class LiveWidget(anywidget.AnyWidget):
 
     def __init__(self, head: str) -> None:
         super().__init__(head=head)
-        self.on_msg(lambda *_: self.dispose())
+        self._card: str | None = None
+        self.on_msg(self._answer)
         # With every run, since the kernel cannot tell whether the page has been reloaded.
         self.send({"runtime": runtime()})
 
     def draw(self, head: str, frame: dict[str, Any]) -> None:
         self.send({"head": head, "frame": frame})
 
-    def finish(self) -> None:
+    def _answer(self, _: object, message: dict[str, Any], *__: object) -> None:
+        """A page that was reloaded has missed the runtime, and will miss the card."""
+        if message.get("closed"):
+            self.dispose()
+        elif self._card is None:
+            self.send({"runtime": runtime()})
+        else:
+            self.send({"runtime": runtime(), "card": self._card})
+            if self in _lingering:  # It is now the output, and must stay.
+                _lingering.remove(self)
+
+    def finish(self, card: str = "") -> None:
+        self._card = card
         for earlier in list(_lingering):
             earlier.dispose()
         _lingering.append(self)

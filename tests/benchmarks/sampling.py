@@ -13,7 +13,6 @@ import statistics
 import sys
 import threading
 import time
-import types
 from pathlib import Path
 
 import psutil
@@ -61,9 +60,8 @@ def nvitop(work):
 
 def optimum(work):
     if "optimum_benchmark" not in sys.modules:  # Its own start-up fails on transformers 5.
-        package = types.ModuleType("optimum_benchmark")
-        package.__path__ = importlib.util.find_spec(package.__name__).submodule_search_locations
-        sys.modules[package.__name__] = package
+        spec = importlib.util.find_spec("optimum_benchmark")
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     memory = importlib.import_module("optimum_benchmark.trackers.memory")
     memory.MEMORY_CONSUMPTION_SAMPLING_RATE = INTERVAL_S
     tracker = memory.MemoryTracker("cpu", "pytorch")

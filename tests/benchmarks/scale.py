@@ -2,14 +2,10 @@
 
 import copy
 import statistics
-import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.recordings import noisy_recording, with_tokens
 
 from llmprof_magic.analysis.figures import Analysis
@@ -56,9 +52,8 @@ def main():
     card_s = time.perf_counter() - start
     (power,) = [panel for panel in chart_of(recording, 150).panels if panel.key == "power"]
     kept = np.nanmax(power.lines[0].values) == recording.readings("gpu0_power_w")[1].max()
-    print(
-        f"A million samples and tokens: {held / 2**20:.0f} MiB, card in {card_s:.1f} s, peak kept: {kept}"
-    )
+    print(f"A million samples and tokens: {held / 2**20:.0f} MiB, card in {card_s:.1f} s")
+    print(f"The thinned chart keeps the peak: {kept}")
 
 
 if __name__ == "__main__":

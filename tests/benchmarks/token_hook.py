@@ -68,7 +68,7 @@ def main():
     hook_ns = statistics.median(hooked[0] - control[0] for hooked, control in rounds)
     step_ns = statistics.median(control[1] for _, control in rounds)
     print(
-        f"hooks {hook_ns / 1e3:.1f} µs, step {step_ns / 1e6:.1f} ms: "
+        f"Token hooks {hook_ns / 1e3:.1f} µs, step {step_ns / 1e6:.1f} ms: "
         f"{100 * hook_ns / step_ns:.3f}% (target {TARGET_PCT}%)"
     )
 

@@ -162,3 +162,24 @@ def test_a_real_generation_draws_its_tokens_and_phases_while_it_runs(lab, page):
     assert list(notebook.points(CARD)) == ["spans", "tokens", "cpu", "ram"]
     assert re.search(r"TTFT.*tok/s.*TPOT.*Peak RAM.*prefill.*decode", card.inner_text(), re.S)
     assert notebook.wait_for(".llmprof-tokens").locator("span[title]").count() > 3
+
+
+def test_a_page_that_is_reloaded_mid_run_ends_with_its_chart(lab, page):
+    notebook = lab.new(page, using(0), HELD.format(""))
+    notebook.run_all()
+    until(lambda: notebook.points().get("ram"))
+    notebook.save()
+    page.goto("about:blank")
+    notebook = lab.open(page, notebook.path)
+    finish(lab, notebook)
+    assert notebook.points(CARD)["ram"] > 2
+
+
+def test_notebook_7_shows_the_live_chart_and_the_card(page, tmp_path):
+    with Lab(tmp_path, app="notebook") as lab:
+        notebook = lab.new(page, LOAD, HELD.format(""))
+        notebook.run_all()
+        first = until(lambda: notebook.points().get("ram"))
+        until(lambda: notebook.points()["ram"] > first)
+        assert "Peak RAM" in finish(lab, notebook).inner_text()
+        assert page.hosts == {lab.address}

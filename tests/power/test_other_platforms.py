@@ -1,4 +1,4 @@
-"""Stand-ins for amdsmi 7.0 and zeus-apple-silicon 1.1, with the shapes and units of their source."""
+"""Stand-ins for amdsmi 7.0 and zeus-apple-silicon 1.1, shaped as in their source."""
 
 import os
 import platform

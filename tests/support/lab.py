@@ -32,14 +32,14 @@ _OFFLINE = [
 
 
 class Lab:
-    def __init__(self, folder, environment=None):
-        self.folder = folder / "notebooks"
+    def __init__(self, folder, environment=None, app="jupyterlab"):
+        self._app, self.folder = app, folder / "notebooks"
         self.folder.mkdir()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self.address, self._token = f"127.0.0.1:{port}", secrets.token_hex(16)
-        command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", *_OFFLINE]
+        command = [sys.executable, "-m", app, "--no-browser", "--allow-root", *_OFFLINE]
         command += ["--ip=127.0.0.1", f"--port={port}", "--expose-app-in-browser"]
         settings = clean_environment(folder) | {"JUPYTER_TOKEN": self._token} | (environment or {})
         _decline_news(Path(settings["JUPYTER_CONFIG_DIR"]))
@@ -84,6 +84,10 @@ class Lab:
         return opened
 
     def open(self, page, path, *, kernel=True):
+        if self._app == "notebook":
+            page.goto(f"http://{self.address}/notebooks/{path.name}?token={self._token}")
+            page.wait_for_selector(".jp-Notebook .jp-Cell")
+            return Notebook(page, path)
         workspace = uuid.uuid4().hex
         page.goto(f"http://{self.address}/lab/workspaces/{workspace}?token={self._token}")
         page.wait_for_function("window.jupyterapp")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from llmprof_magic.capture.limits import Limits
 from llmprof_magic.capture.peaks import Gauges
@@ -18,6 +18,8 @@ class Reading(NamedTuple):
     clock: float
     """`time.perf_counter()` when the values were read."""
     values: Mapping[str, float | None]
+    interval_s: float = 0.0
+    """Where this track is read less often than its sensor."""
 
 
 class Unavailable(Exception):
@@ -49,6 +51,8 @@ class Sensor:
     min_interval_s: ClassVar[float] = 0.0
     rest_s: ClassVar[float] = 0.0
     """The pause that the source needs between two reads, even at the window's edge."""
+    idle_interval_s = 0.0
+    """Set while there is nothing to see, so that a thread of its own may sleep longer."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -64,6 +68,17 @@ class Sensor:
     def read(self) -> Iterator[Reading]:
         """Take one reading per track. A track's columns are those of its first reading."""
         raise NotImplementedError
+
+    def grab(self) -> Any:
+        """What a sample must do on time. A model leaves the caches cold, so each line is dear.
+
+        A sensor may take only raw bytes here, and leave the rest to `decode`, run in batches.
+        """
+        return list(self.read())
+
+    def decode(self, grabbed: Any) -> Iterable[Reading]:
+        readings: list[Reading] = grabbed
+        return readings
 
     def describe(self, recording: Recording) -> None:
         """Write devices and notes into the recording: after the first read, and the last."""

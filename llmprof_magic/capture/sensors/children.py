@@ -14,6 +14,7 @@ from llmprof_magic.capture.sensors.base import Reading, Sensor
 from llmprof_magic.recording.model import Recording
 
 _CPU_BASE_S = 0.1  # Other processes' times advance in ticks of 10 ms.
+_IDLE_S = 0.5
 _LARGEST_SHARE = 0.03  # Of one core, for finding children and for weighing their pages.
 
 
@@ -49,6 +50,7 @@ class ChildrenSensor(Sensor):
         else:
             found, ram_bytes = [], None
         cpu_s = self._cpu_s(found)
+        self.idle_interval_s = 0.0 if self._times else _IDLE_S
         clock = time.perf_counter()
         cpu_pct = None
         if self._earlier and clock - self._earlier[0] >= _CPU_BASE_S:
@@ -57,9 +59,9 @@ class ChildrenSensor(Sensor):
             )
         self._earlier = (clock, cpu_s)
         values = {"children_cpu_s": round(cpu_s, 6), "children_cpu_pct": cpu_pct}
-        yield Reading("children", clock, values)
+        yield Reading("children", clock, values, _IDLE_S)
         if ram_bytes is not None:
-            yield Reading("children_ram", clock, {"children_ram_bytes": ram_bytes})
+            yield Reading("children_ram", clock, {"children_ram_bytes": ram_bytes}, _IDLE_S)
 
     def _survey(self) -> tuple[list[psutil.Process], int | None]:
         """Find the children and weigh them. Both are slow, so costly surveys are spaced out."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from llmprof_magic.capture import overhead
+from llmprof_magic.capture.peaks import ram_in
 from llmprof_magic.capture.sensors.base import Reading, Sensor
 
 # The kernel adds other threads' time once a scheduler tick, so a shorter base would be noise.
@@ -22,8 +24,19 @@ class ProcessSensor(Sensor):
         self._earlier: deque[tuple[float, float]] = deque()
 
     def read(self) -> Iterator[Reading]:
-        level, mark = self.context.gauges.read_ram()
-        clock, cpu_s = time.perf_counter(), time.process_time() - overhead.total_s()
+        return self.decode(self._grab(self.context.gauges.read_ram()))
+
+    def grab(self) -> Any:
+        gauges = self.context.gauges
+        return self._grab(gauges.raw_ram() or gauges.read_ram())
+
+    @staticmethod
+    def _grab(ram: bytes | tuple[int, int]) -> Any:
+        return ram, time.perf_counter(), time.process_time() - overhead.total_s()
+
+    def decode(self, grabbed: Any) -> Iterator[Reading]:
+        ram, clock, cpu_s = grabbed
+        level, mark = ram_in(ram) if isinstance(ram, bytes) else ram
         values = {"cpu_pct": self._load(clock, cpu_s), "ram_bytes": level, "ram_mark_bytes": mark}
         yield Reading("host", clock, values)
 

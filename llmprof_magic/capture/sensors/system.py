@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import psutil
 
@@ -13,6 +15,7 @@ from llmprof_magic.recording.model import Recording
 
 # Core times advance in ticks of 10 ms; under a few ticks a share says nothing.
 _SHORTEST_BASE_S = 0.04
+_RAM_EVERY_S = 1.0  # Once for each batch of samples: it takes the kernel long to add up.
 
 
 class SystemSensor(Sensor):
@@ -31,8 +34,16 @@ class SystemSensor(Sensor):
         self._earlier: tuple[float, dict[int, tuple[float, float]]] = (0.0, {})
 
     def read(self) -> Iterator[Reading]:
-        times = self._core_times()
-        clock = time.perf_counter()
+        self._ram_read_at = -math.inf
+        return self.decode(self.grab())
+
+    def grab(self) -> Any:
+        return self._stat.read() if self._stat else psutil.cpu_times(
+            percpu=True
+        ), time.perf_counter()
+
+    def decode(self, grabbed: Any) -> Iterator[Reading]:
+        times, clock = self._core_times(grabbed[0]), grabbed[1]
         (earlier_clock, earlier), self._earlier = self._earlier, (clock, times)
         cores: dict[str, float | None] = {}
         for core in self.context.limits.cores:
@@ -44,19 +55,19 @@ class SystemSensor(Sensor):
                 share = round(100 * busy / (busy + idle), 1) if busy + idle else None
             cores[f"core{core}_pct"] = share
         known = [share for share in cores.values() if share is not None]
-        totals = {
-            "system_cpu_pct": round(sum(known) / len(known), 1) if known else None,
-            "system_ram_bytes": self._ram_in_use(),
-        }
-        yield Reading("system", clock, totals | cores)
+        total = {"system_cpu_pct": round(sum(known) / len(known), 1) if known else None}
+        yield Reading("system", clock, total | cores)
+        if (now := time.perf_counter()) - self._ram_read_at >= _RAM_EVERY_S / 2:
+            self._ram_read_at = now
+            yield Reading("system_ram", now, {"system_ram_bytes": self._ram_in_use()}, _RAM_EVERY_S)
 
-    def _core_times(self) -> dict[int, tuple[float, float]]:
+    def _core_times(self, grabbed: Any) -> dict[int, tuple[float, float]]:
         """Busy and idle time by core."""
         if not self._stat:
-            cores = enumerate(psutil.cpu_times(percpu=True))
+            cores = enumerate(grabbed)
             return {i: (t.user + t.system + getattr(t, "nice", 0), t.idle) for i, t in cores}
         times: dict[int, tuple[float, float]] = {}
-        for line in self._stat.read().splitlines()[1:]:
+        for line in grabbed.splitlines()[1:]:
             if not line.startswith(b"cpu"):
                 break
             name, *fields = line.split()

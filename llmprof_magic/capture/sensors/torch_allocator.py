@@ -16,6 +16,9 @@ class TorchSensor(Sensor):
     def open(self) -> None:
         self._names: dict[int, str] = {}
 
+    def grab(self) -> list[Reading]:
+        return list(self.read()) if torch_cuda.running() else []
+
     def read(self) -> Iterator[Reading]:
         for index, allocator in self.context.gauges.read_torch().items():
             if index not in self._names:

@@ -1,16 +1,25 @@
-// Follows loader.js. The kernel answers nothing while a cell runs, so it pushes whole frames.
+// Follows loader.js. The kernel may answer nothing while a cell runs, so it pushes whole frames.
 export default () => {
-  let runtime, frame, heading;
+  let runtime, frame, heading, card;
   const views = new Set();
+
+  // At the end the card replaces this widget, except on a page that was reloaded meanwhile.
+  async function finish(model) {
+    if (runtime) await install(runtime);
+    if (views.size) await new Promise((wake) => setTimeout(wake, 500));
+    model.send({ closed: ![...views].some(({ el }) => el.isConnected) });
+  }
+
   return {
     // Messages can come before any view exists, so they are kept here.
     initialize({ model }) {
       model.on("msg:custom", (message) => {
-        if (message.runtime) runtime = message.runtime;
+        runtime = message.runtime ?? runtime;
         frame = message.frame ?? frame;
         heading = message.head ?? heading;
-        if (message.done) install(runtime).finally(() => model.send({ closed: true }));
-        else views.forEach((draw) => draw());
+        card = message.card ?? card;
+        if (message.done) finish(model);
+        else views.forEach(({ draw }) => draw());
       });
     },
     render({ model, el }) {
@@ -21,14 +30,21 @@ export default () => {
       let chart;
       const draw = async () => {
         if (heading) head.innerHTML = heading;
-        if (!frame) return;
+        if (!runtime || !(frame || card)) return;
         await install(runtime);
+        if (card) {
+          el.classList.remove("llmprof-live");
+          el.innerHTML = card;
+          return;
+        }
         chart ??= el.appendChild(document.createElement(runtime.tag));
         chart.show(frame);
       };
-      views.add(draw);
+      const view = { el, draw };
+      views.add(view);
       draw();
-      return () => views.delete(draw);
+      setTimeout(() => runtime || model.send({ closed: false }), 500);
+      return () => views.delete(view);
     },
   };
 };

@@ -1,0 +1,141 @@
+"""The journal, through real deaths."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support.kernel import Kernel
+from support.loads import MIB
+from support.tools import clean_environment
+
+from llmprof_magic import Profiler, load, recover
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMPROF_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@contextlib.contextmanager
+def running(program, folder):
+    """Until the block ends, when it is killed. The program prints a line once it is ready."""
+    command = [
+        sys.executable,
+        "-u",
+        "-c",
+        f"import os, time\nfrom llmprof_magic import *\n{program}",
+    ]
+    options = {
+        "env": clean_environment(folder),
+        "stdout": subprocess.PIPE,
+        "start_new_session": True,
+    }
+    with subprocess.Popen(command, **options) as process:
+        try:
+            assert process.stdout.readline()
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+WAITS = "Profiler(label={!r}).start()\ntime.sleep(2.8)\nprint()\ntime.sleep(60)"
+
+
+@pytest.mark.model
+def test_a_killed_generation_comes_back_with_its_tokens_and_memory(tmp_path, cache):
+    program = """
+from support.loads import MIB, touched
+from support.models import delayed, prompts, tiny
+model = delayed(tiny(), 0.1, 0.1)
+Profiler(label="doomed").start()
+model(**prompts(2))
+model.generate(**prompts(5), max_new_tokens=4)
+with span("greedy"), touched(200 * MIB):
+    print()
+    model.generate(**prompts(7), max_new_tokens=400)"""
+    with running(program, tmp_path):
+        time.sleep(4.4)
+        (journal,) = cache.iterdir()
+        assert (cache.stat().st_mode & 0o777, journal.stat().st_mode & 0o777) == (0o700, 0o600)
+    (profile,) = recover()
+    summary = profile.summary
+    assert (profile.label, profile.status) == ("doomed", "crashed")
+    assert summary["wall_s"] > 0.5 + 4.4 - 2
+    assert list(profile.requests.status) == ["ok", "running"]
+    assert profile.requests.output_tokens[1] > 15
+    assert (summary["forward_calls"], list(profile.spans.name)) == (1, ["greedy"])
+    assert summary["ram_increase_bytes"] > 200 * MIB
+    assert profile.samples.t_s.diff().dropna().between(0.01, 0.5).all()
+    assert profile.memory["kv_cache_bytes"] > 20 * 512
+    assert profile.environment["dtype"] == "float32"
+    assert load(profile.save(tmp_path / "run.json")).summary == summary
+
+
+def test_a_live_journal_is_left_alone_and_a_dead_one_is_mentioned_until_it_is_read(tmp_path):
+    def greeting():
+        with Kernel(tmp_path) as kernel:
+            return kernel.ok("%load_ext llmprof_magic").stream()
+
+    # The fork outlives its parent, as a DataLoader's worker may.
+    with running(
+        WAITS.format("run").replace("print()", "os.fork() and print()"), tmp_path
+    ) as process:
+        assert (recover(), greeting()) == ([], "")
+        process.kill()
+        process.wait()
+        (line,) = greeting().splitlines()
+        assert "recover()" in line
+        assert len(recover()) == len(recover()) == 1
+    assert greeting() == ""
+
+
+def test_torn_records_cost_only_themselves_and_old_journals_expire(tmp_path, cache):
+    with running(WAITS.format("first"), tmp_path), running(WAITS.format("second"), tmp_path):
+        pass
+    first, second = sorted(cache.iterdir())
+    second.write_bytes(second.read_bytes()[:-40])
+    (cache / "0-foreign.journal").write_bytes(b"\xff[1]\n")
+    profiles = recover()
+    assert [profile.label for profile in profiles] == ["first", "second"]
+    assert profiles[1].summary["wall_s"] == pytest.approx(1, abs=0.3)
+    os.utime(first.with_suffix(".recovered"), (0, time.time() - 8 * 24 * 3600))
+    assert [profile.label for profile in recover()] == ["second"]
+    assert not first.with_suffix(".recovered").exists()
+
+
+def test_a_benchmarks_finished_runs_survive(tmp_path):
+    program = "print()\nbenchmark(lambda: time.sleep(0.2), warmup=0, duration=60)"
+    with running(program, tmp_path):
+        time.sleep(3)
+    assert len(recover()[0].runs) >= 4
+
+
+def test_a_short_run_writes_nothing_and_a_clean_end_removes_the_journal(cache):
+    Profiler().start().stop()
+    assert not cache.exists()
+    with pytest.raises(KeyError), Profiler():  # noqa: PT012
+        time.sleep(1.4)
+        assert (len(list(cache.iterdir())), recover()) == (1, [])
+        raise KeyError
+    assert list(cache.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))",
+        "os.environ['LLMPROF_CACHE'] = '/proc/read-only'",
+    ],
+    ids=["full", "read-only"],
+)
+def test_a_disk_that_takes_nothing_costs_only_the_journal(tmp_path, fault):
+    program = f"{fault}\nprint()\nwith Profiler() as p:\n time.sleep(1.5)\nprint(p.result.status, len(p.result.samples))"
+    with running(program, tmp_path) as process:
+        status, samples = process.stdout.readline().split()
+    assert (status, int(samples) > 10, recover()) == (b"ok", True, [])

@@ -1,0 +1,105 @@
+import contextlib
+import json
+import shlex
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.recordings import assert_same, noisy_recording, with_tokens
+
+from llmprof_magic import FileError, LLMProfError, Profile, compare, load
+from llmprof_magic.analysis import figures
+from llmprof_magic.notebook import options
+from llmprof_magic.views.frames import frame_of
+from llmprof_magic.views.panels import ChartMaker, chart_of
+
+WORDS = ["--label", "--sweep", "--repeat", "--gpu", "--pid", "--", "a=1,", "'", '"', "(", "#", "1"]
+
+
+@given(st.lists(st.sampled_from(WORDS) | st.text(max_size=5), max_size=6).map(" ".join))
+def test_any_option_line_is_understood_or_refused_in_one_line(line):
+    options.asks_for_repeats(line)
+    assert line.strip().endswith(options.split_statement(line)[1])
+    try:
+        options.parse(line)
+    except LLMProfError as error:
+        assert str(error)  # noqa: PT017
+
+
+@given(st.text(min_size=1).filter(lambda text: text.isprintable()))
+def test_a_quoted_label_arrives_as_it_was_typed(label):
+    assert options.parse(f"--label={shlex.quote(label)} --quiet").label == label
+
+
+def made_up(label="run", samples=20, gpus=1, calls=2):
+    return Profile(
+        with_tokens(noisy_recording(samples=samples, gpus=gpus, label=label), calls=calls, tokens=3)
+    )
+
+
+@given(st.text(), st.integers(2, 40), st.integers(0, 2), st.integers(1, 3))
+def test_what_is_saved_is_what_loads(tmp_path_factory, label, samples, gpus, calls):
+    profile = made_up(label, samples, gpus, calls)
+    assert_same(load(profile.save(tmp_path_factory.getbasetemp() / "round.json")), profile)
+
+
+def places(node):
+    items = node.items() if isinstance(node, dict) else enumerate(node[:2])
+    for key, value in items:
+        yield node, key
+        if isinstance(value, dict | list):
+            yield from places(value)
+
+
+@pytest.mark.parametrize("kind", ["profile", "comparison"])
+def test_a_file_with_any_one_value_damaged_is_refused_or_usable(tmp_path, kind):
+    path = (made_up() if kind == "profile" else compare(made_up(), made_up())).save(
+        tmp_path / "r.json"
+    )
+    document = json.loads(path.read_text())
+    document.pop("summary" if kind == "profile" else "table")
+    refused = 0
+    for node, key in list(places(document))[: 999 if kind == "profile" else 40]:
+        kept = node[key]
+        for node[key] in (None, -1, 0, 1e300, "x", [], {}):
+            path.write_text(json.dumps(document))
+            try:
+                assert repr(load(path))
+            except FileError:
+                refused += 1
+        node[key] = kept
+    assert refused > 100
+
+
+@given(st.data())
+def test_damaged_bytes_are_refused_or_usable(tmp_path_factory, data):
+    path = made_up().save(tmp_path_factory.getbasetemp() / "damaged.json")
+    content = path.read_bytes()
+    start = data.draw(st.integers(0, len(content)))
+    path.write_bytes(content[:start] + data.draw(st.binary(max_size=3)) + content[start + 2 :])
+    with contextlib.suppress(FileError):
+        assert repr(load(path))
+
+
+def test_a_chart_made_in_steps_is_the_chart_made_at_once():
+    recording = with_tokens(noisy_recording(samples=300), calls=30, tokens=20)
+    maker, whole = ChartMaker(recording, 600), recording.whole()
+    for count in range(1, 31):
+        now_s = recording.wall_s * count / 30
+        maker.make(whole._replace(elapsed_s=now_s, calls=whole.calls[:count], open_calls=1))
+    stepped, at_once = (
+        frame_of(c)["panels"]["tokens"] for c in (maker.make(whole), chart_of(recording, 600))
+    )
+    assert stepped["bands"] == at_once["bands"]
+    assert np.allclose(
+        *(panel["lines"]["data"]["value"] for panel in (stepped, at_once)), atol=0.01
+    )
+
+
+def test_many_calls_summed_at_once_give_the_figures_of_each_taken_singly(monkeypatch):
+    recording = with_tokens(noisy_recording(samples=3000), calls=40, tokens=3)
+    singly = Profile(recording).phases.set_index("name")
+    monkeypatch.setattr(figures, "_MOST_TAKEN_SINGLY", 1)
+    together = Profile(recording).phases.set_index("name")
+    assert np.allclose(together, singly, rtol=0.01, equal_nan=True)
