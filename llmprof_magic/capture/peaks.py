@@ -59,8 +59,11 @@ class Gauges:
     """Reads this process's RAM and torch's allocators, each as (level, high-water mark)."""
 
     def __init__(self) -> None:
-        self._status = procfs.KernelFile.find("proc/self/status", holding=b"VmHWM:")
+        self._status: procfs.KernelFile | None = None
         self._process = psutil.Process()
+
+    def open(self) -> None:
+        self._status = procfs.KernelFile.find("proc/self/status", holding=b"VmHWM:")
 
     @property
     def has_ram_mark(self) -> bool:

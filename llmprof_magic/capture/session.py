@@ -62,6 +62,7 @@ class Session:
 
     def open(self) -> None:
         """Open the sensors. Raises `OptionError` if one of them refuses the settings."""
+        self._gauges.open()
         with self.faults_noted("Waiting for earlier GPU work"):
             torch_cuda.synchronize()
         context = Context(self.settings, self._limits, self._gauges, self.recording, self._ending)

@@ -20,7 +20,7 @@ def work(calls):
     taken.append(time.perf_counter() - start)
 work(1)"""
 MAGICS = {"plain": "", "plain again (the control)": "", "live": "%%llmprof\n"}
-CALLS, ROUNDS = 10, 4
+CALLS, ROUNDS = (2, 10), 4
 
 
 def browser_cpu_s():
@@ -39,7 +39,6 @@ def run(notebook, source):
 
 
 def main():
-    found = {name: [] for name in MAGICS}
     with (
         tempfile.TemporaryDirectory() as folder,
         Lab(Path(folder)) as lab,
@@ -50,9 +49,15 @@ def main():
         notebook = lab.new(browser.new_page(chromium), "pass")
         run(notebook, SET_UP)
         run(notebook, "%%llmprof\nwork(1)")
-        for number in range(ROUNDS):
-            for name in list(MAGICS)[:: -1 if number % 2 else 1]:
-                found[name].append(run(notebook, f"{MAGICS[name]}work({CALLS})"))
+        for calls in CALLS:
+            measure(notebook, calls)
+
+
+def measure(notebook, calls):
+    found = {name: [] for name in MAGICS}
+    for number in range(ROUNDS):
+        for name in list(MAGICS)[:: -1 if number % 2 else 1]:
+            found[name].append(run(notebook, f"{MAGICS[name]}work({calls})"))
     plain_s = [seconds for seconds, _ in found["plain"]]
     for name, runs in found.items():
         ratio = statistics.median(s / base for (s, _), base in zip(runs, plain_s, strict=True))

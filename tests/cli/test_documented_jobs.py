@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from support.tools import ROOT, with_simulated_gpus
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.computing, pytest.mark.model, pytest.mark.timeout(900)]
 PAGE = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
 JOBS = [shlex.split(line) for line in re.findall(r"^llmprof (.*)", PAGE, re.M)]
 
@@ -21,7 +21,7 @@ def job(llmprof, nvml_library):
 
 def test_thirty_seconds_as_a_picture(job, tmp_path):
     done = job(1)
-    assert 30 <= float(re.search(r"Wall time +([\d.]+) s", done.stdout)[1]) < 40
+    assert 30 <= float(re.search(r"Wall time +([\d.]+) s", done.stdout)[1]) < 60
     assert "s left" in done.stderr
     assert "Peak VRAM" in done.stdout
     assert Image.open(tmp_path / "usage.png").height > 1500

@@ -29,6 +29,16 @@ def test_a_run_with_gaps_comes_back_whole_from_strict_json_and_from_a_pickle(sim
     assert_same(pickle.loads(pickle.dumps(result)), result)
 
 
+def test_a_version_1_comparison_opens_with_the_table_it_was_saved_with():
+    path = VERSION_1.with_name("version-1-comparison.json")
+    for saved, row in zip(
+        json.loads(path.read_text())["table"], load(path).table.itertuples(), strict=True
+    ):
+        known = {key: value for key, value in saved.items() if value is not None}
+        assert known.pop("label") == row.Index
+        assert {key: getattr(row, key) for key in known} == pytest.approx(known)
+
+
 def test_a_version_1_file_opens_with_the_figures_it_was_saved_with(tmp_path):
     saved, result = json.loads(VERSION_1.read_text()), load(VERSION_1)
     assert {key: result.summary[key] for key in saved["summary"]} == pytest.approx(saved["summary"])

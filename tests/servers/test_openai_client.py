@@ -58,6 +58,7 @@ WAYS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.mark.parametrize("way", WAYS)
 def test_ttft_is_at_the_first_text_and_the_count_is_the_servers(server, client, way, tmp_path):
     server.answers[:] = [[*TWELVE, usage(5, 13)]]

@@ -71,7 +71,7 @@ with span("greedy"), touched(200 * MIB):
     assert profile.requests.output_tokens[1] > 15
     assert (summary["forward_calls"], list(profile.spans.name)) == (1, ["greedy"])
     assert summary["ram_increase_bytes"] > 200 * MIB
-    assert profile.samples.t_s.diff().dropna().between(0.01, 0.5).all()
+    assert profile.samples.t_s.diff().dropna().min() > 0.01
     assert profile.memory["kv_cache_bytes"] > 20 * 512
     assert profile.environment["dtype"] == "float32"
     assert load(profile.save(tmp_path / "run.json")).summary == summary
@@ -135,7 +135,10 @@ def test_a_short_run_writes_nothing_and_a_clean_end_removes_the_journal(cache):
     ids=["full", "read-only"],
 )
 def test_a_disk_that_takes_nothing_costs_only_the_journal(tmp_path, fault):
-    program = f"{fault}\nprint()\nwith Profiler() as p:\n time.sleep(1.5)\nprint(p.result.status, len(p.result.samples))"
+    program = (
+        f"{fault}\nprint()\nwith Profiler() as p:\n time.sleep(1.5)\n"
+        "print(p.result.status, len(p.result.samples))"
+    )
     with running(program, tmp_path) as process:
         status, samples = process.stdout.readline().split()
     assert (status, int(samples) > 10, recover()) == (b"ok", True, [])

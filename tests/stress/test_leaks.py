@@ -12,12 +12,19 @@ from llmprof_magic.capture import detached, sampler, sensors, session
 from llmprof_magic.capture.sensors.base import Reading, Sensor
 
 STATE = """
-import comm, gc, psutil, signal, sys, threading, time
+import comm, contextlib, gc, os, psutil, signal, sys, threading, time
+def descriptors():
+    "Apart from those of IPython's history, which come and go."
+    count = 0
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            count += "ipythondir" not in os.readlink(f"/proc/self/fd/{number}")
+    return count
 def state():
     shell, calls = get_ipython(), sys.modules["llmprof_magic.capture.activity"].running()
     return (
         [thread.name for thread in threading.enumerate() if "llmprof" in thread.name],
-        psutil.Process().num_fds(),
+        descriptors(),
         len(comm.get_comm_manager().comms),
         [type(finder).__name__ for finder in sys.meta_path],
         [len(shell.events.callbacks[event]) for event in ("pre_execute", "post_execute")],
