@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import pynvml
@@ -8,6 +9,8 @@ from support.kernel import Kernel
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell starts background jobs with interrupts ignored, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

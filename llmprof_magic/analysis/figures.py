@@ -105,8 +105,10 @@ class Analysis:
         origins = {call.origin for call in recording.calls} - {"process"}
         if not origins or "remote" in origins:
             return not origins
+        if recording.pids or "loopback" in origins:
+            return bool(recording.pids)
         cpu_pct = self.window(0.0, recording.wall_s, recording.counters, edges=True)["cpu_mean_pct"]
-        return bool(recording.pids) or any(card.used for card in self.cards) or (cpu_pct or 0) >= 50
+        return any(card.used for card in self.cards) or (cpu_pct or 0) >= 50
 
     @cached_property
     def estimate_w(self) -> float | None:

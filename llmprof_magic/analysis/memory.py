@@ -102,7 +102,7 @@ def _on_host(analysis: Analysis, *, unified: bool) -> dict[str, Any]:
     # An accelerator's share of unified memory is not all in the RSS, and cannot be added to it.
     mps = Series.of(recording, "mps_driver_bytes").peak()
     return {
-        "peak_bytes": (mps and round(mps)) if unified else recording.counters.ram_peak_bytes,
+        "peak_bytes": (mps and round(mps)) if unified else analysis.summary["ram_peak_bytes"],
         "allocator_slack_bytes": None,
         "other_processes_bytes": recording.others_ram_bytes,
         "unattributed_bytes": None,

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from typing import Any
 
-from llmprof_magic.capture import overhead, torch_cuda
+from llmprof_magic.capture import endings, overhead, torch_cuda
 from llmprof_magic.capture.activity import Activity
 from llmprof_magic.capture.detached import DetachedSampler
 from llmprof_magic.capture.environment import describe_environment
@@ -23,12 +22,9 @@ from llmprof_magic.capture.sensors.base import Context, Sensor
 from llmprof_magic.capture.settings import Settings
 from llmprof_magic.capture.ticker import start_thread, tick_until
 from llmprof_magic.capture.window import Window
-from llmprof_magic.errors import describe, is_interrupt
+from llmprof_magic.errors import describe
 from llmprof_magic.recording.journal import Journal
-from llmprof_magic.recording.model import Progress, Recording, Run, Status
-
-_JOURNAL_S = 1.0
-_JOURNAL_EVERY_S = 1.5
+from llmprof_magic.recording.model import Progress, Recording, Run
 
 
 class Session:
@@ -78,15 +74,15 @@ class Session:
             sampler.wait_until_open()
         HOOKS.acquire(self)
         if self.settings.journal:
-            age_s = time.monotonic() - self._journal.born
-            self.watch(max(_JOURNAL_S - age_s, 0.5 * _JOURNAL_S), self._write_journal, "journal")
+            self.watch(self._journal.due_in_s(), self._write_journal, "journal")
 
     def _write_journal(self) -> float:
         if self._described != (known := (len(self.recording.models), bool(self.recording.calls))):
             self._described = known
             self._environment = describe_environment(self.recording, self._limits)
+        self._gauges.read_all()  # So that it has the peaks from between samples.
         self._journal.write()
-        return _JOURNAL_EVERY_S
+        return self._journal.due_in_s()
 
     def so_far(self) -> Progress:
         """Also brings the recording's tracks up to date."""
@@ -135,10 +131,10 @@ class Session:
     def end(self, error: BaseException | None = None) -> None:
         """Close the window. The recording is usable even if this is interrupted."""
         recording = self.recording
-        status = recording.status = _status_after(error)
+        status = recording.status = endings.status_after(error)
         # Only the error's type is kept: its message may quote a prompt.
         recording.error = type(error).__name__ if status == "error" else None
-        recording.out_of_memory = error is not None and _is_out_of_memory(error)
+        recording.out_of_memory = error is not None and endings.is_out_of_memory(error)
         try:
             if status != "interrupted":
                 with self.faults_noted("Waiting for the GPU to finish"):
@@ -193,16 +189,3 @@ class Session:
             yield
         except Exception as error:
             self.recording.note(f"{doing} failed ({describe(error)}).")
-
-
-def _status_after(error: BaseException | None) -> Status:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "ok"
-    return "interrupted" if is_interrupt(error) else "error"
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain RuntimeError."""
-    words = "out of memory|(can't|cannot|not enough|failed to) (allocate )?memory"
-    said = isinstance(error, RuntimeError | OSError) and re.search(words, describe(error), re.I)
-    return isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__ or bool(said)

@@ -24,6 +24,7 @@ from llmprof_magic.recording import storage
 from llmprof_magic.recording.inference import Reals, Wholes
 from llmprof_magic.recording.model import Progress, Recording
 
+_FIRST_S, _EVERY_S = 1.0, 1.5
 NEW, SEEN = ".journal", ".recovered"
 # Ours are known by name: a process may take its own lock, and closing any handle would free it.
 ours: set[str] = set()
@@ -51,7 +52,7 @@ class Journal:
     """No file exists before the first `write`. After a fault it does nothing more."""
 
     def __init__(self) -> None:
-        self.born = time.monotonic()
+        self._due = time.monotonic() + _FIRST_S
         self._parts: dict[int, _Part] = {}
         self._count = 0
         self._file: Any = None
@@ -62,12 +63,17 @@ class Journal:
 
     def add(self, recording: Recording, progress: Callable[[], Progress]) -> None:
         """Its next part begins, and so the earlier ones have ended."""
-        for part in list(self._parts.values()):
+        if part := self._parts.get(self._count - 1):
             part.ended, part.progress = True, part.recording.whole
+            part.written |= {"calls": 0, "spans": 0}  # Its end has put them in another order.
         self._parts[self._count] = _Part(recording, progress)
         self._count += 1
 
+    def due_in_s(self) -> float:
+        return max(self._due - time.monotonic(), 0.0)
+
     def write(self) -> None:
+        self._due = time.monotonic() + _EVERY_S
         if self._closed or not self._writing.acquire(blocking=False):
             return
         try:

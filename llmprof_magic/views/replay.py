@@ -6,6 +6,7 @@ import base64
 import contextlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,11 +60,13 @@ class Replay:
     def _words_of(self, count: int, tokenizer: Any) -> list[str]:
         """For each token, the text that it completes."""
         ids = list(self._row.request.token_ids or ())[:count]
+        name = self._analysis.recording.models[self._row.call.model].name
+        tokenizer = tokenizer.get(name) if isinstance(tokenizer, Mapping) else tokenizer
         if ids and tokenizer is None:
-            with contextlib.suppress(LLMProfError):
-                tokenizer = local_tokenizer(
-                    self._analysis.recording.models[self._row.call.model].name
-                )
+            with contextlib.suppress(Exception):  # A page must be saved even so.
+                found = local_tokenizer(name)
+                found.decode(ids)
+                tokenizer = found
         if not ids or tokenizer is None:
             why = "its tokenizer is not on this machine" if ids else "the run kept no tokens"
             self._notes.append(f"There is no text: {why}.")

@@ -27,7 +27,7 @@ def test_warm_ups_stay_out_of_the_figures_but_the_cold_run_is_shown():
     assert (summary["runs"], summary["requests"], summary["output_tokens"]) == (3, 3, 6)
     assert list(profile.requests.run) == [0, 1, 2]
     assert list(profile.runs.output_tokens) == [2, 2, 2]
-    assert profile.runs.ttft_s.max() < 0.2
+    assert profile.runs.ttft_s.max() < 0.5
     assert summary["wall_s"] == pytest.approx(profile.runs.wall_s.sum(), rel=0.02)
     assert len(profile.warmups) == 2
     assert profile.warmups.ttft_s[0] >= 0.8

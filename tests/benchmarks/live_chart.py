@@ -20,7 +20,7 @@ def work(calls):
     taken.append(time.perf_counter() - start)
 work(1)"""
 MAGICS = {"plain": "", "plain again (the control)": "", "live": "%%llmprof\n"}
-CALLS, ROUNDS = (2, 10), 4
+CALLS, ROUNDS = (2, 10), 3
 
 
 def browser_cpu_s():

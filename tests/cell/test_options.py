@@ -138,5 +138,5 @@ def test_the_doctor_lists_what_works_and_why_the_rest_does_not(kernel):
     rows = {row.split("  ")[0]: row for row in kernel.ok("%llmprof_doctor").stream().splitlines()}
     assert "working" in rows["CPU"]
     assert "working" in rows["RAM"]
-    assert "missing" in rows["NVIDIA GPU"]
-    assert "install the driver" in rows["NVIDIA GPU"] or "--gpu" in rows["NVIDIA GPU"]
+    assert "missing" in rows["GPU"]
+    assert "install the driver" in rows["GPU"] or "--gpu" in rows["GPU"]

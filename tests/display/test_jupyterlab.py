@@ -164,6 +164,19 @@ def test_a_real_generation_draws_its_tokens_and_phases_while_it_runs(lab, page):
     assert notebook.wait_for(".llmprof-tokens").locator("span[title]").count() > 3
 
 
+def test_markup_in_a_label_or_a_gpus_name_stays_text_in_the_widget(lab, page):
+    naming = (
+        f"{using(1)}\nimport pynvml\nfrom support import nvml\npynvml.nvmlInit()\n"
+        f"nvml.Simulator().set(name={MARKUP!r})"
+    )
+    notebook = lab.new(page, naming, HELD.format(f"--label '{MARKUP}'"))
+    notebook.run_all()
+    until(lambda: notebook.points().get("power"))
+    assert page.locator(".llmprof-live").inner_text().count(MARKUP) == 2
+    assert finish(lab, notebook).inner_text().count(MARKUP) == 2
+    assert page.evaluate("window.hacked") is None
+
+
 def test_a_page_that_is_reloaded_mid_run_ends_with_its_chart(lab, page):
     notebook = lab.new(page, using(0), HELD.format(""))
     notebook.run_all()
