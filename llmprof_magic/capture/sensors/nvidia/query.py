@@ -13,6 +13,7 @@ _NO_PERMISSION = 4
 _NO_SUCH_CALL = 13
 # Also: invalid argument, not supported, wrong struct version, deprecated.
 _LASTING = {_NO_PERMISSION, _NO_SUCH_CALL, 2, 3, 25, 26}
+_MISMATCH = getattr(pynvml, "NVMLLibraryMismatchError", AttributeError)  # Old releases lack it.
 
 
 class Query(Generic[T]):
@@ -38,7 +39,7 @@ class Query(Generic[T]):
                     _NO_PERMISSION: "the driver denies permission",
                     _NO_SUCH_CALL: "the driver is too old to report it",
                 }.get(error.value, "not supported on this device" if lasting else f"NVML: {error}")
-            except (AttributeError, UnicodeDecodeError, pynvml.NVMLLibraryMismatchError):
+            except (AttributeError, UnicodeDecodeError, _MISMATCH):
                 lasting = True  # A call that this pynvml lacks, or a garbled name on WSL.
             else:
                 self.worked = True
