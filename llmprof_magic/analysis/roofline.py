@@ -171,7 +171,7 @@ def verdict_on(phase: Placed) -> str:
     evidence = {
         "memory": f"reading the weights and the cache takes {mbu}",
         "compute": f"it uses {mfu} that this device can do",
-        "overhead": f"it uses {mbu} and {mfu}; the rest is Python, launches or slow kernels",
+        "overhead": f"it uses {mbu} and {mfu}; the rest is Python, slow kernels or other work",
     }[phase.bound]
     return f"{phase.name.capitalize()} is bound by {phase.bound}: {evidence} ({pace})."
 

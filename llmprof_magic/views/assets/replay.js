@@ -12,7 +12,7 @@ function veiled(frame, t_s) {
   const panels = structuredClone(frame.panels);
   for (const { bands, y_range } of Object.values(panels)) {
     const veil = { start_s: t_s, end_s: frame.end_s, bottom: 0, top: y_range.end };
-    const look = { colour: "#808080", alpha: 0.4, name: "still to come", text: "" };
+    const look = { colour: "#808080", alpha: 0.25, name: "still to come", text: "" };
     for (const [key, value] of Object.entries({ ...veil, ...look })) bands.data[key].push(value);
   }
   return { ...frame, panels };
