@@ -20,7 +20,7 @@ def work(calls):
     taken.append(time.perf_counter() - start)
 work(1)"""
 MAGICS = {"plain": "", "plain again (the control)": "", "live": "%%llmprof\n"}
-CALLS, ROUNDS = (2, 10), 3
+CALLS, ROUNDS = (2, 6), 4
 
 
 def browser_cpu_s():
