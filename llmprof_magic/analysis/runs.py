@@ -5,13 +5,12 @@ from __future__ import annotations
 import bisect
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
 
 from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.stretches import Stretch, covered_s
 from llmprof_magic.analysis.tokens import Tokens
 from llmprof_magic.recording.counters import Counters
-from llmprof_magic.recording.inference import Call, Passes, Reals, Wholes
+from llmprof_magic.recording.inference import Call, Passes
 from llmprof_magic.recording.metrics import TOKEN_KEYS, Figures
 from llmprof_magic.recording.units import counted, show
 
@@ -51,9 +50,7 @@ def _split(analysis: Analysis, passes: Passes) -> Iterator[tuple[int, Passes]]:
         number = analysis.run_at(passes.start_s[first])
         end_s = runs[number].end_s if number < len(runs) else float("inf")
         rows = slice(first, bisect.bisect_right(passes.start_s, end_s, first + 1))
-        start_s, duration_s = Reals(passes.start_s[rows]), Reals(passes.duration_s[rows])
-        tokens = Wholes(passes.tokens[rows])
-        yield number, replace(passes, start_s=start_s, duration_s=duration_s, tokens=tokens)
+        yield number, passes.part(rows)
         first = rows.stop
 
 

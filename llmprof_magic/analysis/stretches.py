@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from llmprof_magic.recording.counters import Counters
+from llmprof_magic.recording.counters import Counters, highest
 from llmprof_magic.recording.model import Progress
 
 PHASES = ("load", "prefill", "decode")
@@ -35,14 +35,10 @@ def covered_s(stretches: Iterable[Stretch]) -> float:
 
 def _overlaid(first: Counters, second: Counters) -> Counters:
     """CPU time is the whole process's, so that of overlapping windows cannot be added."""
-
-    def higher(*peaks: int | None) -> int | None:
-        return max((peak for peak in peaks if peak is not None), default=None)
-
     return Counters(
         ram_start_bytes=first.ram_start_bytes,
-        ram_peak_bytes=higher(first.ram_peak_bytes, second.ram_peak_bytes),
-        torch_peak_bytes=higher(first.torch_peak_bytes, second.torch_peak_bytes),
+        ram_peak_bytes=highest([first.ram_peak_bytes, second.ram_peak_bytes]),
+        torch_peak_bytes=highest([first.torch_peak_bytes, second.torch_peak_bytes]),
     )
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
 from typing import Any
 
 from llmprof_magic.recording.anatomy import Cache
-from llmprof_magic.recording.inference import UNCOUNTED, Passes, Reals, Timing, Wholes
+from llmprof_magic.recording.inference import UNCOUNTED, Passes, Timing
 
 
 class PassLog:
@@ -57,10 +56,8 @@ class PassLog:
         passes.tokens.append(UNCOUNTED if tokens is None else tokens)
 
     def so_far(self) -> Passes:
-        passes = self._passes
-        tokens = Wholes(passes.tokens)  # The column that is written last.
-        start_s, duration_s = (Reals(c[: len(tokens)]) for c in (passes.start_s, passes.duration_s))
-        return replace(passes, start_s=start_s, duration_s=duration_s, tokens=tokens)
+        # The tokens are the column that is written last.
+        return self._passes.part(slice(len(self._passes.tokens)))
 
     def finish(self) -> Passes:
         self._take_finished()

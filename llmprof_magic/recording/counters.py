@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 # A GPU's energy counter steps about every 100 ms, which is too coarse for a shorter window.
@@ -17,3 +18,8 @@ class Counters:
     ram_start_bytes: int | None = None
     ram_peak_bytes: int | None = None
     torch_peak_bytes: int | None = None
+
+
+def highest(peaks: Iterable[int | None]) -> int | None:
+    """Of those that were measured."""
+    return max((peak for peak in peaks if peak is not None), default=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -139,6 +139,13 @@ class Passes:
     """How many kept a graph although the model was in eval mode."""
     cache: Cache | None = None
     """The largest that they returned."""
+
+    def part(self, rows: slice) -> Passes:
+        """A copy of these rows. The tallies stay those of the whole."""
+        start_s, duration_s = Reals(self.start_s[rows]), Reals(self.duration_s[rows])
+        return replace(
+            self, start_s=start_s, duration_s=duration_s, tokens=Wholes(self.tokens[rows])
+        )
 
     def check(self) -> None:
         if not len(self.start_s) == len(self.duration_s) == len(self.tokens):

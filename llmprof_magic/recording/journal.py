@@ -21,7 +21,6 @@ import msgspec
 import platformdirs
 
 from llmprof_magic.recording import storage
-from llmprof_magic.recording.inference import Reals, Wholes
 from llmprof_magic.recording.model import Progress, Recording
 
 _FIRST_S, _EVERY_S = 1.0, 1.5
@@ -128,15 +127,10 @@ def _gains(part: _Part) -> dict[str, Any]:
     for name, track in list(recording.tracks.items()):
         rows = part.fresh(("track", name), len(track))
         tracks[name] = track.part(rows)
-    passes = []
-    for number, each in enumerate(progress.passes):
-        rows = part.fresh(("passes", number), len(each.tokens))
-        columns = (
-            Reals(each.start_s[rows]),
-            Reals(each.duration_s[rows]),
-            Wholes(each.tokens[rows]),
-        )
-        passes.append(replace(each, start_s=columns[0], duration_s=columns[1], tokens=columns[2]))
+    passes = [
+        each.part(part.fresh(("passes", number), len(each.tokens)))
+        for number, each in enumerate(progress.passes)
+    ]
     gained = replace(
         recording,
         wall_s=progress.elapsed_s,

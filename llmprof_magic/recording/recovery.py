@@ -64,7 +64,7 @@ def take(path: Path) -> Recording | None:
         path.rename(path.with_suffix(SEEN))
     if not parts:
         return None
-    recording = stitch(list(parts.values())) if len(parts) > 1 else next(iter(parts.values()))
+    recording = stitch(list(parts.values()))
     recording.status = "crashed"
     recording.calls.sort(key=lambda call: call.start_s)
     recording.note("Its process died. The last second or two are missing, and so the true peaks.")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from llmprof_magic.recording.counters import SHORTEST_COUNTED_S, Counters
+from llmprof_magic.recording.counters import SHORTEST_COUNTED_S, Counters, highest
 from llmprof_magic.recording.inference import Reals
 from llmprof_magic.recording.model import Recording
 from llmprof_magic.recording.track import Floats, Track
@@ -60,9 +60,6 @@ def stitch(parts: Sequence[Recording]) -> Recording:
 def _counters(parts: Sequence[Counters]) -> Counters:
     def added(values: list[float | None]) -> float | None:
         return None if None in values else sum(filter(None, values), 0.0)
-
-    def highest(values: Iterable[int | None]) -> int | None:
-        return max((value for value in values if value is not None), default=None)
 
     return Counters(
         cpu_s=added([part.cpu_s for part in parts]),

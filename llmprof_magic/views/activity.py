@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from llmprof_magic.analysis import pace
-from llmprof_magic.recording.inference import Passes, Reals, Wholes
+from llmprof_magic.recording.inference import Passes
 from llmprof_magic.recording.model import Progress
 from llmprof_magic.views.bands import Bands
 from llmprof_magic.views.chart import Band
@@ -43,10 +41,7 @@ class Digest:
     def _new_passes(self, number: int, passes: Passes) -> Passes:
         rows = slice(self._passes.get(number, 0), None)
         self._passes[number] = len(passes.tokens)
-        start_s, duration_s = Reals(passes.start_s[rows]), Reals(passes.duration_s[rows])
-        return replace(
-            passes, start_s=start_s, duration_s=duration_s, tokens=Wholes(passes.tokens[rows])
-        )
+        return passes.part(rows)
 
     def generated(self) -> Curve | None:
         running = self._open.calls
