@@ -32,4 +32,4 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def recover() -> list[Profile]:
     """The profiles that dead processes left, oldest first. They stay for a week."""
-    return [Profile(found) for path in recovery.orphans() if (found := recovery.take(path))]
+    return [Profile(found) for path in recovery.orphans() for found in recovery.take(path)]

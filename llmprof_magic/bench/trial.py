@@ -7,7 +7,6 @@ them. What happens between blocks (a redraw, another candidate) is in no recordi
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from llmprof_magic.bench.crew import Crew
 from llmprof_magic.bench.plan import MOST_RUNS, Plan
@@ -16,11 +15,18 @@ from llmprof_magic.capture.session import Session
 from llmprof_magic.capture.settings import Settings
 from llmprof_magic.recording.journal import Journal
 from llmprof_magic.recording.model import Recording, Run
-from llmprof_magic.recording.stitch import stitch
+from llmprof_magic.recording.stitch import with_warmups
 
 
 class Trial:
-    def __init__(self, work: Callable[[], object], settings: Settings, plan: Plan) -> None:
+    def __init__(
+        self,
+        work: Callable[[], object],
+        settings: Settings,
+        plan: Plan,
+        journal: Journal | None = None,
+    ) -> None:
+        """A `journal` that is given outlasts this trial, and its owner removes it."""
         self.settings = settings
         self.plan = plan
         self.runs = self.warmups = 0
@@ -30,7 +36,7 @@ class Trial:
         """Set it if an interrupt comes between blocks."""
         self._crew = Crew(work, plan.threads) if plan.threads > 1 else None
         self._work = self._crew.run if self._crew else work
-        self._journal = Journal()
+        self._journal, self._owns_journal = journal or Journal(), journal is None
         self._blocks: list[Recording] = []
         self._warm_blocks: list[Recording] = []
 
@@ -41,7 +47,7 @@ class Trial:
     def block(self, more: Callable[[], bool], *, warm: bool = False) -> None:
         """Run once, and again while `more()`. An error is recorded, and then raised."""
         __tracebackhide__ = True
-        session = Session(self.settings, None if warm else self._journal)
+        session = Session(self.settings, self._journal)
         runs: list[Run] = []
         session.recording.runs = runs
         before_s, begun, failure = self.measured_s, False, None
@@ -51,7 +57,7 @@ class Trial:
                     if self._crew:
                         self._crew.open()
                     session.open()
-                session.begin()
+                session.begin(warm=warm)
                 (self._warm_blocks if warm else self._blocks).append(session.recording)
                 begun = True
             while not runs or more():
@@ -85,16 +91,12 @@ class Trial:
     def close(self) -> None:
         if self._crew:
             self._crew.close()
-        self._journal.remove()
+        if self._owns_journal:
+            self._journal.close()
 
     def recording(self) -> Recording:
         """All that has been measured. Call it only once `started`."""
-        if self._blocks:
-            recording = stitch(self._blocks)
-            recording.warmup = stitch(self._warm_blocks) if self._warm_blocks else None
-        else:
-            recording = replace(stitch(self._warm_blocks), runs=[])
-            recording.note("No run was measured: these figures are the warm-up's.")
+        recording = with_warmups(self._blocks, self._warm_blocks)
         if self.interrupted and recording.status == "ok":
             recording.status = "interrupted"
         if self.plan.threads > 1:

@@ -10,8 +10,6 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
-import psutil
-
 from llmprof_magic.capture import procfs
 from llmprof_magic.capture.limits import Limits
 from llmprof_magic.recording.model import Recording
@@ -31,7 +29,7 @@ def describe_environment(recording: Recording, limits: Limits) -> dict[str, Any]
         "cpu": cpu_name(),
         "cpu_cores": len(limits.cores),
         "cpu_limit_cores": limits.cpu_cores,
-        "ram_total_bytes": psutil.virtual_memory().total,
+        "ram_total_bytes": limits.ram_total_bytes,
         "ram_limit_bytes": limits.ram_bytes,
         "gpus": [gpu.name for gpu in recording.gpus],
         "nvidia_driver": None,

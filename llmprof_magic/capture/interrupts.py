@@ -5,30 +5,38 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+
+
+class _Hold:
+    """A signal handler that keeps the first interrupt for later."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+        self.waiting: list[FrameType | None] = []
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.waiting:
+            self.handler(number, self.waiting.pop())
+        else:
+            self.waiting.append(frame)
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """An interrupt in the block takes effect as it ends. A second one does at once."""
+    """An interrupt in the outermost such block takes effect as it ends. A second does at once."""
     __tracebackhide__ = True
     before = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(before):
+    on_main = threading.current_thread() is threading.main_thread()
+    if not on_main or not callable(before) or isinstance(before, _Hold):
         yield
         return
-    waiting: list[FrameType | None] = []
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        if waiting:
-            before(number, waiting.pop())
-        else:
-            waiting.append(frame)
-
+    hold = _Hold(before)
     try:
         signal.signal(signal.SIGINT, hold)
         yield
     finally:
         signal.signal(signal.SIGINT, before)
-        if waiting:
-            before(signal.SIGINT, waiting.pop())
+        if hold.waiting:
+            hold(signal.SIGINT, None)

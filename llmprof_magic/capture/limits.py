@@ -18,6 +18,7 @@ _FRESH_S = 10  # Reading them takes longer than all the rest of a start, and the
 
 @dataclass(frozen=True)
 class Limits:
+    ram_total_bytes: int
     ram_bytes: int
     cores: list[int]
     cpu_cores: float
@@ -33,7 +34,8 @@ def find_limits() -> Limits:
 @functools.lru_cache(maxsize=1)
 def _limits(usable: tuple[int, ...], *_: object) -> Limits:
     cores = list(usable)
-    ram_bytes, ram_cgroup = psutil.virtual_memory().total, None
+    total_bytes = psutil.virtual_memory().total
+    ram_bytes, ram_cgroup = total_bytes, None
     cpu_cores = float(len(cores))
     for folder in _cgroup_folders():
         limit = _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
@@ -44,10 +46,12 @@ def _limits(usable: tuple[int, ...], *_: object) -> Limits:
         )
         if len(quota) == 2:
             cpu_cores = min(cpu_cores, quota[0] / quota[1])
-    return Limits(ram_bytes, cores, cpu_cores, ram_cgroup)
+    return Limits(total_bytes, ram_bytes, cores, cpu_cores, ram_cgroup)
 
 
 def _usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(os.getpid()))
     process = psutil.Process()
     if hasattr(process, "cpu_affinity"):
         return sorted(process.cpu_affinity())

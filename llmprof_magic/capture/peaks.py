@@ -7,16 +7,19 @@ nothing is lost when a nested profile resets them.
 from __future__ import annotations
 
 import contextlib
+import io
 import os
+import re
 import weakref
-
-import psutil
+from collections.abc import Callable
 
 from llmprof_magic.capture import procfs, torch_cuda
+from llmprof_magic.capture.family import this_process
 
 Levels = dict[str, tuple[int, int]]
 RAM = "ram"
 _CLEAR_REFS = "proc/self/clear_refs"
+_MARK_AND_LEVEL = re.compile(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+) kB")
 
 _open: weakref.WeakValueDictionary[int, Peaks] = weakref.WeakValueDictionary()
 
@@ -51,8 +54,8 @@ def _watchers() -> list[Peaks]:
 
 
 def ram_in(status: bytes) -> tuple[int, int]:
-    level, mark = (1024 * procfs.number_after(status, name) for name in (b"VmRSS:", b"VmHWM:"))
-    return level, mark
+    ((mark, level),) = _MARK_AND_LEVEL.findall(status)
+    return 1024 * int(level), 1024 * int(mark)
 
 
 class Gauges:
@@ -60,7 +63,6 @@ class Gauges:
 
     def __init__(self) -> None:
         self._status: procfs.KernelFile | None = None
-        self._process = psutil.Process()
 
     def open(self) -> None:
         self._status = procfs.KernelFile.find("proc/self/status", holding=b"VmHWM:")
@@ -73,16 +75,16 @@ class Gauges:
     def can_reset_ram_mark(self) -> bool:
         return self.has_ram_mark and os.access(procfs.ROOT / _CLEAR_REFS, os.W_OK)
 
-    def raw_ram(self) -> bytes | None:
+    def ram_probe(self) -> Callable[[], bytes] | None:
         """For `ram_in`, later. No window is told: the analysis adds samples to their peaks."""
-        return self._status.read() if self._status else None
+        return self._status.probe(b"VmRSS:") if self._status else None
 
     def read_ram(self) -> tuple[int, int]:
         watchers = _watchers()
         if self._status:
             level, mark = ram_in(self._status.read())
         else:
-            level = mark = self._process.memory_info().rss
+            level = mark = this_process().memory_info().rss
         for peaks in watchers:
             peaks.observe(RAM, level, mark)
         return level, mark
@@ -107,13 +109,15 @@ class Gauges:
 
     def reset(self) -> bool:
         """Bring the marks down to the present levels. False if the system keeps the RAM mark."""
-        self.read_all()
+        if _watchers():
+            self.read_all()
         with contextlib.suppress(Exception):
             torch_cuda.reset_peaks()
         if not self._status:
             return False
         try:
-            (procfs.ROOT / _CLEAR_REFS).write_bytes(b"5")
+            with io.FileIO(procfs.ROOT / _CLEAR_REFS, "w") as file:
+                file.write(b"5")
         except OSError:
             return False
         return True

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path("/")
@@ -13,8 +15,9 @@ class KernelFile:
     """A file that stays open, since each system call makes the sampler queue for the GIL."""
 
     def __init__(self, path: str | Path) -> None:
-        self._file = io.FileIO(ROOT / path)
+        self._file = io.FileIO(os.path.join(ROOT, path))  # noqa: PTH118 (pathlib is far slower)
         self._number, self._room = self._file.fileno(), 2048
+        self._found = b""
 
     @classmethod
     def find(cls, path: str | Path, holding: bytes = b"") -> KernelFile | None:
@@ -24,7 +27,8 @@ class KernelFile:
         except OSError:
             return None
         try:
-            if holding in file.read():
+            file._found = file.read()
+            if holding in file._found:
                 return file
         except OSError:
             pass
@@ -36,6 +40,15 @@ class KernelFile:
         while len(content := os.pread(self._number, self._room, 0)) == self._room:
             self._room *= 2
         return content
+
+    def probe(self, last: bytes) -> Callable[[], bytes]:
+        """A built-in read as far as the last line that starts so, with room for the text to grow.
+
+        A short read is a fifth cheaper, as Python has the memory for it at hand.
+        """
+        text = self._found
+        needed = text.find(b"\n", text.rfind(b"\n" + last) + 1)
+        return functools.partial(os.pread, self._number, needed + max(needed // 4, 64), 0)
 
     def close(self) -> None:
         self._number = -1  # The system will give that number to another file.

@@ -11,16 +11,16 @@ from typing import Any
 
 from llmprof_magic.capture import endings, overhead, torch_cuda
 from llmprof_magic.capture.activity import Activity
-from llmprof_magic.capture.detached import DetachedSampler
 from llmprof_magic.capture.environment import describe_environment
 from llmprof_magic.capture.hooks import HOOKS
 from llmprof_magic.capture.limits import find_limits
 from llmprof_magic.capture.peaks import RAM, Gauges
-from llmprof_magic.capture.sampler import Sampler
-from llmprof_magic.capture.sensors import SENSORS
-from llmprof_magic.capture.sensors.base import Context, Sensor
+from llmprof_magic.capture.samplers import samplers_for
+from llmprof_magic.capture.samplers.base import Sampler
+from llmprof_magic.capture.samplers.host import CHORES_S
+from llmprof_magic.capture.sensors.base import Context
 from llmprof_magic.capture.settings import Settings
-from llmprof_magic.capture.ticker import start_thread, tick_until
+from llmprof_magic.capture.ticker import Latch, start_thread, tick_until
 from llmprof_magic.capture.window import Window
 from llmprof_magic.errors import describe
 from llmprof_magic.recording.journal import Journal
@@ -48,8 +48,8 @@ class Session:
         self._described: tuple[int, bool] | None = None
         self._environment: dict[str, Any] | None = None
         self._gauges = Gauges()
-        self._begun = threading.Event()
-        self._ending = threading.Event()
+        self._begun = Latch()
+        self._ending = Latch()
         self._samplers: list[Sampler] = []
         self._watchers: list[threading.Thread] = []
         self.activity = Activity(
@@ -62,12 +62,8 @@ class Session:
         with self.faults_noted("Waiting for earlier GPU work"):
             torch_cuda.synchronize()
         context = Context(self.settings, self._limits, self._gauges, self.recording, self._ending)
-        groups: dict[str, list[Sensor]] = {}
-        for sensor in SENSORS:
-            if sensor.applies():
-                groups.setdefault(sensor.thread, []).append(sensor(context))
-        for name, sensors in groups.items():
-            sampler = (Sampler if name == "host" else DetachedSampler)(name, sensors, context)
+        self._host, others = samplers_for(context)
+        for sampler in (self._host, *others):
             self._samplers.append(sampler)
             sampler.open()
         for sampler in self._samplers:
@@ -86,8 +82,7 @@ class Session:
 
     def so_far(self) -> Progress:
         """Also brings the recording's tracks up to date."""
-        for sampler in list(self._samplers):
-            sampler.catch_up()
+        self._host.catch_up()
         return self.activity.so_far()._replace(
             counters=self._window.so_far(), environment=self._environment
         )
@@ -97,19 +92,30 @@ class Session:
 
         def run() -> None:
             self._begun.wait()
+            if self._ending.is_set():
+                return
             with self.faults_noted(f"The {name} thread"):
-                tick_until(self._ending, first_s, action)
+                wait_s = self._window.start + first_s - time.perf_counter()
+                tick_until(self._ending, max(wait_s, 0.0), action)
 
-        self._watchers.append(start_thread(name, run))
+        def start() -> bool:
+            with self.faults_noted(f"The {name} thread"):
+                self._watchers.append(start_thread(name, run))
+            return True
 
-    def begin(self) -> None:
+        if first_s > CHORES_S:  # A short cell is spared the thread.
+            self._host.chores.append(start)
+        else:
+            start()
+
+    def begin(self, *, warm: bool = False) -> None:
         self.recording.started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         self._ram_mark_reset = self.settings.reset_peaks and self._gauges.reset()
         for sampler in self._samplers:
             sampler.prime()
         self._window = Window(self._gauges)
         self.activity.begin(self._window.start)
-        self._journal.add(self.recording, self.so_far)
+        self._journal.add(self.recording, self.so_far, warm=warm)
         for sampler in self._samplers:
             sampler.begin(self._window.start)
         self._begun.set()
@@ -175,12 +181,16 @@ class Session:
         with contextlib.ExitStack() as stack:  # Runs them all, even through an interrupt.
             stack.callback(self._gauges.close)
             if self._owns_journal:
-                stack.callback(self._journal.remove)
-            for thread in self._watchers:
-                stack.callback(thread.join, 2.0)
+                stack.callback(self._journal.close)
+            stack.callback(self._join_watchers)
             while self._samplers:
                 stack.callback(self._samplers.pop().finish)
             stack.callback(HOOKS.release, self, self.recording)
+
+    def _join_watchers(self) -> None:
+        """After the host's thread has ended, since it may start one."""
+        for thread in self._watchers:
+            thread.join(2.0)
 
     @contextlib.contextmanager
     def faults_noted(self, doing: str) -> Iterator[None]:

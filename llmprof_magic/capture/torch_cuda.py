@@ -21,6 +21,12 @@ def running() -> Any:
         return None
 
 
+def may_start() -> bool:
+    """False until torch is imported, and for a build that is known to have no CUDA."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and getattr(cuda, "_is_compiled", lambda: True)()
+
+
 def allocators() -> dict[int, Allocator]:
     """By CUDA index, each device on which torch has held memory."""
     cuda = running()

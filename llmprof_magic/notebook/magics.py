@@ -143,7 +143,8 @@ def install(shell: Any) -> None:
     shell.input_transformers_post.insert(0, TextRewriter(shell))
     shell.ast_transformers.append(TreeRewriter(shell))
     if left := len(list(recovery.orphans(unseen_only=True))):
-        print(f"A process died and left {counted(left, 'profile')}: see llmprof_magic.recover().")
+        runs = counted(left, "profiled run")
+        print(f"A process died during {runs}: see llmprof_magic.recover().")
 
 
 def uninstall(shell: Any) -> None:

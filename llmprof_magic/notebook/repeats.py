@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from llmprof_magic.notebook.options import Options
 from llmprof_magic.notebook.run import refusals, store
 from llmprof_magic.notebook.statement import Code
 from llmprof_magic.profile import Profile
+from llmprof_magic.recording.journal import Journal
 from llmprof_magic.recording.lineup import Lineup
 from llmprof_magic.views.progress import progress_here
 
@@ -65,25 +67,27 @@ class Repeats:
         series = Series(progress, len(self._points))
         with (
             refusals(unless=lambda: bool(lineup.rows)),
+            contextlib.closing(Journal()) as journal,
             collecting(lambda: lineup, progress, self._keep),
         ):
             for point, plan in zip(self._points, self._plans, strict=True):
                 if lineup.rows:
                     progress.draw(lineup.rows[-1].recording)
-                self._run_point(point, plan, series, lineup)
+                own = replace(self._settings, label=sweep.label_of(point))
+                self._run_point(point, Trial(self._work(plan), own, plan, journal), series, lineup)
+                journal.next_result()
         return self._result
 
-    def _run_point(self, point: sweep.Point, plan: Plan, series: Series, lineup: Lineup) -> None:
+    def _run_point(self, point: sweep.Point, trial: Trial, series: Series, lineup: Lineup) -> None:
         __tracebackhide__ = True
-        label = sweep.label_of(point)
-        trial = Trial(self._work(plan), replace(self._settings, label=label), plan)
         try:
             with sweep.bound(point, self._namespace):
                 survives(trial, functools.partial(series.run, trial))
         finally:
             self.value = None
             if trial.started:
-                lineup.add(label, trial.recording(), {s.name: s.plain for s in point})
+                variables = {setting.name: setting.plain for setting in point}
+                lineup.add(sweep.label_of(point), trial.recording(), variables)
 
     def _work(self, plan: Plan) -> Any:
         def alone() -> None:

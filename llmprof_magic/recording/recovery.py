@@ -17,7 +17,7 @@ from llmprof_magic.recording import storage
 from llmprof_magic.recording.inference import Passes
 from llmprof_magic.recording.journal import NEW, SEEN, folder, lock, ours
 from llmprof_magic.recording.model import Recording
-from llmprof_magic.recording.stitch import stitch
+from llmprof_magic.recording.stitch import with_warmups
 
 KEPT_S = 7 * 24 * 3600
 
@@ -49,26 +49,31 @@ def _is_orphan(path: Path) -> bool:
     return bool(status.st_size) and not expired
 
 
-def take(path: Path) -> Recording | None:
+def take(path: Path) -> list[Recording]:
     """Whatever lines are whole. The file stays until it expires, but is no longer news."""
-    parts: dict[int, Recording] = {}
+    results: dict[int, tuple[dict[int, Recording], dict[int, Recording]]] = {}
     faults = (OSError, ValueError, LookupError, TypeError, FileError, msgspec.MsgspecError)
     with contextlib.suppress(*faults, OverflowError, RecursionError), path.open("rb") as file:
         for line in file:
             entry = json.loads(line)
             gained = cast(Recording, storage.from_document(entry["gained"]))
+            measured, warm = results.setdefault(entry.get("result", 0), ({}, {}))
+            parts = warm if entry.get("warm") else measured
             if earlier := parts.get(entry["part"]):
                 _append(earlier, gained, entry["calls"], entry["spans"])
             parts[entry["part"]] = gained
     with contextlib.suppress(OSError):
         path.rename(path.with_suffix(SEEN))
-    if not parts:
-        return None
-    recording = stitch(list(parts.values()))
-    recording.status = "crashed"
-    recording.calls.sort(key=lambda call: call.start_s)
-    recording.note("Its process died. The last second or two are missing, and so the true peaks.")
-    return recording
+    recordings = [
+        with_warmups([*measured.values()], [*warm.values()])
+        for measured, warm in results.values()
+        if measured or warm
+    ]
+    for last in recordings[-1:]:
+        last.status = "crashed"
+        last.calls.sort(key=lambda call: call.start_s)
+        last.note("Its process died. The last second or two are missing, and so the true peaks.")
+    return recordings
 
 
 def _append(earlier: Recording, gained: Recording, calls: int, spans: int) -> None:

@@ -16,6 +16,15 @@ from llmprof_magic.recording.track import Floats, Track
 _TOTALS = ("_energy_j", "children_cpu_s")
 
 
+def with_warmups(measured: Sequence[Recording], warm: Sequence[Recording]) -> Recording:
+    """A benchmark's blocks as one recording. One of the two kinds may be missing."""
+    if measured:
+        return replace(stitch(measured), warmup=stitch(warm) if warm else None)
+    recording = replace(stitch(warm), runs=[])
+    recording.note("No run was measured: these figures are the warm-up's.")
+    return recording
+
+
 def stitch(parts: Sequence[Recording]) -> Recording:
     first, last = parts[0], parts[-1]
     if len(parts) == 1:

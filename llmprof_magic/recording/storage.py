@@ -40,15 +40,18 @@ class _StoredTrack:
     columns: dict[str, list[float | None]]
 
 
-def to_document(result: Result) -> dict[str, Any]:
-    kind = next(kind for kind, (shape, _) in _KINDS.items() if isinstance(result, shape))
+def header(kind: str) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "kind": kind,
         "written_by": __version__,
-        _KINDS[kind][1]: msgspec.to_builtins(result, enc_hook=_encode),
     }
+
+
+def to_document(result: Result) -> dict[str, Any]:
+    kind = next(kind for kind, (shape, _) in _KINDS.items() if isinstance(result, shape))
+    return header(kind) | {_KINDS[kind][1]: msgspec.to_builtins(result, enc_hook=_encode)}
 
 
 def from_document(document: Any) -> Result:

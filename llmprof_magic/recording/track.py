@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,11 +33,12 @@ class Track:
     def names(self) -> list[str]:
         return list(self._columns)
 
-    def append(self, t_s: float, values: Mapping[str, float | None]) -> None:
+    def add(self, t_s: Sequence[float], columns: Mapping[str, Sequence[float]]) -> None:
+        """A row for each time. Values beyond those are left out, and a missing column is NaN."""
+        count = len(t_s)
         for name, column in self._columns.items():
-            value = values.get(name)
-            column.append(math.nan if value is None else value)
-        self._t_s.append(t_s)
+            column.extend(columns[name][:count] if name in columns else [math.nan] * count)
+        self._t_s.extend(t_s)
 
     def times(self, start: int = 0) -> Floats:
         # Slicing copies. A view would make the array refuse the sampler's next append.
@@ -48,12 +50,10 @@ class Track:
         values = self._columns[name][start : start + len(t_s)]
         return t_s, np.frombuffer(values, dtype=np.float64)
 
-    def part(self, rows: slice) -> Track:
-        columns = {name: column[rows] for name, column in self._columns.items()}
-        return Track(self.interval_s, self._t_s[rows], columns)
+    def plain(self, rows: slice) -> dict[str, Any]:
+        """These rows as lists, under the names of the saved format."""
+        columns = {name: column[rows].tolist() for name, column in self._columns.items()}
+        return {"interval_s": self.interval_s, "t_s": self._t_s[rows].tolist(), "columns": columns}
 
     def extend(self, later: Track) -> None:
-        columns = [later._columns[name] for name in self._columns]
-        for ours, theirs in zip(self._columns.values(), columns, strict=True):
-            ours.extend(theirs)
-        self._t_s.extend(later._t_s)
+        self.add(later._t_s, later._columns)

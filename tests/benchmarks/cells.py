@@ -20,7 +20,7 @@ def main():
     taken_ms = {name: [] for name in CELLS}
     with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
         kernel.ok("%load_ext llmprof_magic\n%load_ext memory_profiler")
-        for number in range(21):
+        for number in range(41):
             for name in list(CELLS)[:: -1 if number % 2 else 1]:
                 kernel.ok("pass")  # So that no cell pays for what the one before left to do.
                 start = time.perf_counter()

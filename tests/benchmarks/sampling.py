@@ -19,7 +19,8 @@ import psutil
 
 from llmprof_magic import Profiler
 
-INTERVAL_S, ROUNDS, EACH_S = 0.1, 4, 3.0
+INTERVAL_S, ROUNDS, EACH_S = 0.1, 4, 5.25
+SETTLING_S = 1.2  # What a profiler does only once is in the cost of an empty cell.
 MIB = 2**20
 
 
@@ -103,7 +104,9 @@ def cost_ms(contestant, generate):
     old, costs = set(ran_ns()), []
 
     def work():
-        generate()
+        start = time.perf_counter()
+        while time.perf_counter() - start < SETTLING_S:
+            generate()
         # Some peers start a thread for each sample, so the dead ones are in the process's total.
         before, total, start = ran_ns(), time.process_time_ns(), time.perf_counter()
         while time.perf_counter() - start < EACH_S:

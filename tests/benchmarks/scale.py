@@ -29,7 +29,7 @@ def step_costs_s(samples):
         recording.wall_s += 10
         start = time.perf_counter()
         for t_s in np.arange(recording.wall_s - 9.9, recording.wall_s, 0.1).tolist():
-            host.append(t_s, {"cpu_pct": 1.0, "ram_bytes": 1.0})
+            host.add([t_s], {"cpu_pct": [1.0], "ram_bytes": [1.0]})
         appends.append((time.perf_counter() - start) / 100)
         start = time.perf_counter()
         frame_of(maker.make(recording.whole()))

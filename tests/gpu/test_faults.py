@@ -10,7 +10,7 @@ from support import nvml, tools
 from support.loads import GIB
 
 from llmprof_magic import Profiler
-from llmprof_magic.capture import sampler
+from llmprof_magic.capture.samplers import base
 
 
 def run(seconds=0.0, **options):
@@ -120,7 +120,7 @@ def test_a_garbled_name_costs_only_the_name(sim):
 
 
 def test_a_hung_driver_is_left_behind_while_the_host_goes_on(sim, monkeypatch):
-    monkeypatch.setattr(sampler, "CLOSE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(base, "CLOSE_TIMEOUT_S", 0.2)
     with Profiler() as profiler:
         sim.fail("Utilization", nvml.UNKNOWN, delay_s=2)
         time.sleep(0.6)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.loads import burn
 
-from llmprof_magic import Profiler
+from llmprof_magic import Profiler, span
 
 CHILD = "import time\nwhile time.process_time() < {}: pass"
 
@@ -64,6 +64,20 @@ def test_children_count_whether_or_not_a_sample_saw_them(each_s):
         for _ in range(count):
             subprocess.run([sys.executable, "-S", "-c", CHILD.format(each_s)], check=True)
     assert profiler.result.summary["cpu_s"] == pytest.approx(0.65, abs=0.1)
+
+
+@pytest.mark.parametrize("interval", [0.1, 60])
+def test_a_child_that_starts_late_is_counted_in_its_own_span(interval):
+    with Profiler(interval=interval) as profiler:
+        with span("alone"):
+            time.sleep(0.4)
+        time.sleep(0.7)
+        with span("with a child"):
+            subprocess.run([sys.executable, "-S", "-c", CHILD.format(0.8)], check=True)
+    alone_s, _ = profiler.result.spans.cpu_s
+    assert alone_s < 0.02
+    assert profiler.result.summary["cpu_s"] == pytest.approx(0.8, abs=0.1)
+    assert profiler.result.summary["children_ram_peak_bytes"] > 0
 
 
 def test_a_childs_time_before_the_window_is_left_out():

@@ -7,7 +7,7 @@ import pytest
 from support.loads import burn
 
 from llmprof_magic import LLMProfError, OptionError, Profiler, history, span
-from llmprof_magic.capture.sensors.system import SystemSensor
+from llmprof_magic.capture.sensors.cores import CoresSensor
 
 
 def test_start_and_stop_give_the_result_and_show_nothing(capsys):
@@ -92,7 +92,7 @@ def test_a_span_still_open_at_the_end_closes_with_the_run():
 
 
 def test_a_sensor_that_throws_becomes_one_note(monkeypatch):
-    monkeypatch.setattr(SystemSensor, "read", lambda _: 1 / 0)
+    monkeypatch.setattr(CoresSensor, "grabber", lambda _: lambda: 1 / 0)
     with Profiler() as profiler:
         time.sleep(0.3)
     result = profiler.result

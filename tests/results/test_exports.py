@@ -72,7 +72,7 @@ def test_changing_a_table_or_the_summary_does_not_change_the_profile():
 
 def test_a_card_of_hours_with_eight_gpus_fits_its_budget_and_keeps_the_peak():
     recording = noisy_recording(samples=100_000, gpus=8, spans=3000)
-    recording.tracks["gpu3"].append(recording.wall_s, {"gpu3_power_w": 333})
+    recording.tracks["gpu3"].add([recording.wall_s], {"gpu3_power_w": [333]})
     data, _ = bundle_of(Analysis(recording))
     assert len(json.dumps(data)) < 140_000
     (lines,) = Profile(recording).plot().select_one({"name": "power"}).select({"name": "lines"})

@@ -142,3 +142,22 @@ def test_a_disk_that_takes_nothing_costs_only_the_journal(tmp_path, fault):
     with running(program, tmp_path) as process:
         status, samples = process.stdout.readline().split()
     assert (status, int(samples) > 10, recover()) == (b"ok", True, [])
+
+
+def test_a_sweep_that_dies_in_a_warm_up_keeps_its_finished_points(tmp_path):
+    program = """
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+shell.run_line_magic("load_ext", "llmprof_magic")
+body = "import time\\nif pause == 60: print()\\ntime.sleep(pause)"
+shell.run_cell_magic("llmprof", "--quiet --sweep pause=0.1,0.2,60 --warmup 1 --repeat 3", body)"""
+    with running(program, tmp_path):
+        time.sleep(2.2)
+    profiles = recover()
+    assert [(p.label, p.status, len(p.runs)) for p in profiles] == [
+        ("pause=0.1", "ok", 3),
+        ("pause=0.2", "ok", 3),
+        ("pause=60", "crashed", 0),
+    ]
+    assert [len(profile.warmups) for profile in profiles[:2]] == [1, 1]
+    assert profiles[1].summary["run_wall_s"] == pytest.approx(0.2, abs=0.05)

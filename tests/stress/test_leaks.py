@@ -8,7 +8,8 @@ from support.kernel import Kernel
 from support.models import counts, prompts, tiny
 
 from llmprof_magic import Profiler
-from llmprof_magic.capture import detached, sampler, sensors, session
+from llmprof_magic.capture import samplers
+from llmprof_magic.capture.samplers import base, detached
 from llmprof_magic.capture.sensors.base import Reading, Sensor
 
 STATE = """
@@ -119,16 +120,16 @@ def test_a_sensor_that_hangs_or_throws_does_not_hold_up_the_cells(monkeypatch, w
         def read(self):
             raise ZeroDivisionError
 
-    monkeypatch.setattr(session, "SENSORS", [*sensors.SENSORS, Hanging, Throwing])
+    monkeypatch.setattr(samplers, "SENSORS", [*samplers.SENSORS, Hanging, Throwing])
     monkeypatch.setattr(detached, "OPEN_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(sampler, "CLOSE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(base, "CLOSE_TIMEOUT_S", 0.2)
     results = []
     for _ in range(2):
         with Profiler() as profiler:
             time.sleep(0.3)
         results.append(profiler.result)
     freed.set()
-    sampler.left_behind["hanging"].join()
+    base.left_behind["hanging"].join()
     first, second = ("\n".join(result.notes) for result in results)
     assert "throwing sensor failed" in first
     assert "hanging sensor stopped answering" in first

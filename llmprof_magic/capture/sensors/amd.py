@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from llmprof_magic.capture.family import membership_test
 from llmprof_magic.capture.sensors.base import Reading, Sensor, Unavailable
-from llmprof_magic.capture.sensors.family import membership_test
 from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.recording.model import Gpu, Missing, Recording
 from llmprof_magic.recording.units import MIB

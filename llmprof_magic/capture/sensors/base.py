@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from llmprof_magic.capture.limits import Limits
 from llmprof_magic.capture.peaks import Gauges
 from llmprof_magic.capture.settings import Settings
+from llmprof_magic.capture.ticker import Latch
 from llmprof_magic.recording.model import Missing, Recording
 
 
@@ -18,8 +19,20 @@ class Reading(NamedTuple):
     clock: float
     """`time.perf_counter()` when the values were read."""
     values: Mapping[str, float | None]
-    interval_s: float = 0.0
-    """Where this track is read less often than its sensor."""
+
+
+class Block(NamedTuple):
+    """Successive readings of one track, as columns. NaN is a failed reading."""
+
+    track: str
+    clocks: Sequence[float]
+    columns: Mapping[str, Sequence[float]]
+
+
+def row_of(*probes: Callable[[], Any]) -> Callable[[], tuple[Any, ...]]:
+    """A function that calls each probe. With built-in probes, it runs no line of Python."""
+    never = object()
+    return zip(*(iter(probe, never) for probe in probes), strict=False).__next__
 
 
 class Unavailable(Exception):
@@ -36,7 +49,7 @@ class Context:
     limits: Limits
     gauges: Gauges
     recording: Recording
-    ending: threading.Event
+    ending: Latch
     """Set once the window has closed: the next read is the last."""
 
 
@@ -44,11 +57,15 @@ class Sensor:
     """One source of readings. Any exception from it becomes a note."""
 
     title: ClassVar[str]
-    thread: ClassVar[str] = "host"
+    thread = "host"
     """Sensors that name the same thread share it. One that can be slow takes its own."""
     quantities: ClassVar[tuple[str, ...]] = ()
     """The keys of `QUANTITIES` that go missing with this sensor."""
     min_interval_s: ClassVar[float] = 0.0
+    longest_interval_s: ClassVar[float] = 0.0
+    """Where it is at times read less often than that."""
+    sleeps: ClassVar[bool] = False
+    """Whether its own thread can wait until it is no longer `asleep`."""
     rest_s: ClassVar[float] = 0.0
     """The pause that the source needs between two reads, even at the window's edge."""
     idle_interval_s = 0.0
@@ -65,20 +82,31 @@ class Sensor:
     def open(self) -> None:
         """Get ready, outside the measured window."""
 
+    def asleep(self) -> bool:
+        """True until there is something to see. Meanwhile this is asked in place of a sample."""
+        return False
+
+    def slept(self, clocks: Sequence[float]) -> Iterable[Block]:
+        """What it would have read at moments when it was asleep."""
+        return ()
+
     def read(self) -> Iterator[Reading]:
         """Take one reading per track. A track's columns are those of its first reading."""
         raise NotImplementedError
 
-    def grab(self) -> Any:
+    def grabber(self) -> Callable[[], Any]:
         """What a sample must do on time. A model leaves the caches cold, so each line is dear.
 
-        A sensor may take only raw bytes here, and leave the rest to `decode`, run in batches.
+        In place of `read`, a sensor may take only raw bytes here, and leave the rest to `decode`.
         """
-        return list(self.read())
+        return lambda: list(self.read())
 
-    def decode(self, grabbed: Any) -> Iterable[Reading]:
-        readings: list[Reading] = grabbed
-        return readings
+    def decode(self, grabbed: list[Any]) -> Iterator[Block]:
+        """A batch of what the grabber returned, in order."""
+        for readings in grabbed:
+            for track, clock, values in readings:
+                columns = {k: [math.nan if value is None else value] for k, value in values.items()}
+                yield Block(track, [clock], columns)
 
     def describe(self, recording: Recording) -> None:
         """Write devices and notes into the recording: after the first read, and the last."""

@@ -6,12 +6,16 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import psutil
 
-from llmprof_magic.capture.sensors.base import Reading, Sensor
+from llmprof_magic.capture.family import this_process
+from llmprof_magic.capture.sensors.base import Block, Reading, Sensor
 from llmprof_magic.recording.model import Recording
+
+with contextlib.suppress(ImportError):
+    import resource
 
 _CPU_BASE_S = 0.1  # Other processes' times advance in ticks of 10 ms.
 _IDLE_S = 0.5
@@ -22,14 +26,15 @@ class ChildrenSensor(Sensor):
     title = "child process"
     thread = "children"
     min_interval_s = 0.2
+    longest_interval_s = _IDLE_S
+    sleeps = True
 
     def open(self) -> None:
-        self._self = psutil.Process()
         self._guests = []
         for pid in self.context.settings.pids:
             with contextlib.suppress(psutil.Error):  # It may have ended in an earlier run.
                 guest = psutil.Process(pid)
-                if self._self not in (guest, *guest.parents()):
+                if this_process() not in (guest, *guest.parents()):
                     self._guests.append(guest)
         self._by_rss = False
         self._times: dict[psutil.Process, tuple[float, float]] = {}
@@ -39,6 +44,14 @@ class ChildrenSensor(Sensor):
         self._earlier: tuple[float, float] | None = None
         self._next_survey = 0.0
         self._unreadable = False
+
+    def asleep(self) -> bool:
+        return not (self._guests or _may_have_children()) and _reaped_s() == self._reaped_by_us_s
+
+    def slept(self, clocks: Sequence[float]) -> Iterator[Block]:
+        self._earlier, zeros = (clocks[-1], 0.0), [0.0] * len(clocks)
+        yield Block("children", clocks, {"children_cpu_s": zeros, "children_cpu_pct": zeros})
+        yield Block("children_ram", clocks, {"children_ram_bytes": zeros})
 
     def read(self) -> Iterator[Reading]:
         found: list[psutil.Process]
@@ -59,19 +72,20 @@ class ChildrenSensor(Sensor):
             )
         self._earlier = (clock, cpu_s)
         values = {"children_cpu_s": round(cpu_s, 6), "children_cpu_pct": cpu_pct}
-        yield Reading("children", clock, values, _IDLE_S)
+        yield Reading("children", clock, values)
         if ram_bytes is not None:
-            yield Reading("children_ram", clock, {"children_ram_bytes": ram_bytes}, _IDLE_S)
+            yield Reading("children_ram", clock, {"children_ram_bytes": ram_bytes})
 
     def _survey(self) -> tuple[list[psutil.Process], int | None]:
         """Find the children and weigh them. Both are slow, so costly surveys are spaced out."""
         start = time.thread_time()
-        found = self._self.children(recursive=True)
+        this = this_process()
+        found = this.children(recursive=True)
         theirs = []
         for guest in self._guests:
             with contextlib.suppress(psutil.Error):
                 theirs += [guest, *guest.children(recursive=True)]
-        found += [process for process in theirs if process != self._self]
+        found += [process for process in theirs if process != this]
         sizes = []
         everyone = {*found, *self._times}
         denied = 0
@@ -145,8 +159,6 @@ def _times_of(process: psutil.Process) -> tuple[float, float] | None:
 def _reaped_s() -> float:
     if sys.platform == "win32":
         return 0.0
-    import resource
-
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from llmprof_magic.capture import torch_cuda
 from llmprof_magic.capture.sensors.base import Reading, Sensor
@@ -16,8 +16,11 @@ class TorchSensor(Sensor):
     def open(self) -> None:
         self._names: dict[int, str] = {}
 
-    def grab(self) -> list[Reading]:
-        return list(self.read()) if torch_cuda.running() else []
+    def asleep(self) -> bool:
+        return not torch_cuda.may_start()
+
+    def grabber(self) -> Callable[[], list[Reading]]:
+        return lambda: list(self.read()) if torch_cuda.running() else []
 
     def read(self) -> Iterator[Reading]:
         for index, allocator in self.context.gauges.read_torch().items():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Iterator
+from typing import ClassVar
 
 import pynvml
 
+from llmprof_magic.capture.family import membership_test
 from llmprof_magic.capture.sensors.amd import has_amdsmi
-from llmprof_magic.capture.sensors.base import Reading, Sensor, Unavailable
-from llmprof_magic.capture.sensors.family import membership_test
+from llmprof_magic.capture.sensors.base import Context, Reading, Sensor, Unavailable
 from llmprof_magic.capture.sensors.nvidia.card import Card
 from llmprof_magic.capture.sensors.nvidia.query import Query
 from llmprof_magic.capture.sensors.nvidia.visible import seen_by_cuda, visible
@@ -19,8 +20,9 @@ from llmprof_magic.recording.metrics import QUANTITIES
 from llmprof_magic.recording.model import Missing, Recording
 from llmprof_magic.recording.units import listed
 
+_NO_LIBRARY, _LOOK_AGAIN_S = 12, 10
 _START_FAILURES = {
-    12: (
+    _NO_LIBRARY: (
         "no NVIDIA library (NVML) on this machine",
         "If it has an NVIDIA GPU, install the driver; start a container with --gpus all.",
     ),
@@ -44,6 +46,13 @@ class NvidiaSensor(Sensor):
     # Faster polling brings spurious errors and zeros.
     min_interval_s = 0.05
     rest_s = 0.05
+    _no_library_until: ClassVar[float] = 0.0
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._no_library = pynvml.nvmlLib is None and time.monotonic() < self._no_library_until
+        if self._no_library:
+            self.thread = "host"  # Nothing can hang, so the cell is spared a thread.
 
     def open(self) -> None:
         wanted = self.context.settings.gpus
@@ -58,9 +67,13 @@ class NvidiaSensor(Sensor):
             raise
 
     def _start(self, wanted: tuple[int, ...] | None) -> None:
+        if self._no_library:
+            raise Unavailable(*_START_FAILURES[_NO_LIBRARY])
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
+            if error.value == _NO_LIBRARY:
+                NvidiaSensor._no_library_until = time.monotonic() + _LOOK_AGAIN_S
             unknown = (f"NVML did not start ({error})", "Check nvidia-smi.")
             raise Unavailable(*_START_FAILURES.get(error.value, unknown)) from None
         try:

@@ -8,6 +8,12 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
+_by_pid = functools.lru_cache(maxsize=1)(psutil.Process)
+
+
+def this_process() -> psutil.Process:
+    return _by_pid(os.getpid())
+
 
 def membership_test(pids: Iterable[int]) -> Callable[[int], bool]:
     roots = {os.getpid(), *pids}
