@@ -9,8 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from llmprof_magic.recording.track import Floats
-from llmprof_magic.views.chart import Chart, Panel
+from llmprof_magic.views.chart import GREY, Band, Chart, Line, Panel
 
 # Raise this when a frame that is already saved in a notebook would be drawn wrongly.
 FRAME_VERSION = 1
@@ -31,6 +33,13 @@ def frame_of(chart: Chart) -> dict[str, Any]:
         last = number == len(patches)
         patch["x_axis"] = {"visible": last, "axis_label": _TIME_LABEL}
     return {"end_s": chart.end_s, "panels": patches}
+
+
+def blank_frame() -> dict[str, Any]:
+    """The panels of a generation on a CPU, with flat lines, for a page to build out of sight."""
+    flat = Line("", np.array([0.0, 1.0]), np.zeros(2), GREY)
+    panels = [Panel(key, key, "", 1, [flat]) for key in ("tokens", "cpu", "ram")]
+    return frame_of(Chart(1, panels, [Band("decode", 0, 1, GREY, is_phase=True, text="decode")]))
 
 
 def _span_lane(chart: Chart) -> Patch:

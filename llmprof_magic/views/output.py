@@ -22,7 +22,7 @@ from llmprof_magic.views.text import text_of
 # and fewer when the cores that the browser may share are busy.
 FIRST_REDRAW_S = 0.4
 _REDRAW_S = 0.25
-_BUSY_REDRAW_S = (1.5, 5.0)
+_BUSY_FIRST_S, _BUSY_REDRAW_S = 2.0, (3.0, 5.0)
 _LIVE_POINTS = 500
 
 
@@ -57,6 +57,9 @@ class NotebookOutput(TextOutput):
         self._display = {"display_id": uuid.uuid4().hex}
         self._cleared = False
         self.live = live
+        # A notebook that nbclient runs takes no input, and has no page.
+        if live and getattr(shell, "parent_header", {}).get("content", {}).get("allow_stdin"):
+            widget.prepare_page()
 
     def open(self, recording: Recording) -> None:
         self._recording = recording
@@ -92,10 +95,13 @@ class NotebookOutput(TextOutput):
         return f'<div style="{markup.FRAME_STYLE}">{head}{missing}</div>'
 
     def redraw(self, progress: Progress) -> float:
-        if self._widget:
-            self._widget.draw(self._head(progress), frame_of(self._maker.make(progress)))
         load_pct = headline.latest(self._recording, "system_cpu_pct") or 0.0
         idle_cores = (self._recording.cpu_limit_cores or 1) * (1 - load_pct / 100)
+        if idle_cores < 0.5 and progress.elapsed_s < _BUSY_FIRST_S - _REDRAW_S:
+            self.say(self._head(progress))
+            return _BUSY_FIRST_S - progress.elapsed_s
+        if self._widget:
+            self._widget.draw(self._head(progress), frame_of(self._maker.make(progress)))
         if idle_cores >= 0.5:
             return _REDRAW_S if idle_cores >= 1.5 else 2 * _REDRAW_S
         # Late in a run, a second changes the picture little.

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import time
 from typing import Any
 
 import anywidget
 import traitlets
 
 from llmprof_magic.views.assets import asset
+from llmprof_magic.views.frames import blank_frame
 from llmprof_magic.views.runtime import runtime
 
 # Closing a widget drops the messages that its page has not yet read. So each waits to be told,
 # or, where no page listens, for the next one to take over.
 _lingering: list[LiveWidget] = []
+
+
+_PAGE_READY_S = 2.0
 
 
 class LiveWidget(anywidget.AnyWidget):
@@ -54,3 +61,17 @@ class LiveWidget(anywidget.AnyWidget):
             _lingering.remove(self)
         self.layout.close()
         self.close()
+
+
+@functools.cache
+def prepare_page() -> None:
+    """Before a kernel's first live chart, so that building it takes no core from the run.
+
+    The kernel cannot hear when the page is ready, so it waits about as long as that takes.
+    """
+    carrier = LiveWidget("")
+    carrier.send({"rehearsal": blank_frame()})
+    carrier.finish()
+    ready_at = time.monotonic() + _PAGE_READY_S
+    importlib.import_module("llmprof_magic.views.card")  # It is needed at the end in any case.
+    time.sleep(max(ready_at - time.monotonic(), 0))

@@ -1,31 +1,48 @@
-"""How much the live chart slows distilgpt2, with Chromium on the same cores."""
+"""How much the live chart slows distilgpt2, with Chromium on the same cores.
+
+A shared machine's speed drifts by more than the effect. So each run is also held against its own
+steady pace, the rolling median of its steps: that leaves out the drift and keeps the stalls.
+"""
 
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import psutil
+from scipy.ndimage import median_filter
 from support import browser, tools
 from support.lab import Lab
 
 SET_UP = """%load_ext llmprof_magic
-import time
+import time, psutil
 from support.models import DISTILGPT2, pretrained, prompts
-model, taken = pretrained(DISTILGPT2)[0], []
+model, browser = pretrained(DISTILGPT2)[0], [psutil.Process(pid) for pid in {}]
+def browser_s():
+    return sum(sum(each.cpu_times()[:2]) for each in browser if each.is_running())
+def stamp(ids, scores):
+    stamps.append(time.perf_counter())
+    return ids.new_zeros(1, dtype=bool)
 def work(calls):
-    start = time.perf_counter()
+    global stamps, spent_s
+    spent_s, stamps = -browser_s(), [time.perf_counter()]
     for _ in range(calls):
-        model.generate(**prompts(8), min_new_tokens=50, max_new_tokens=50)
-    taken.append(time.perf_counter() - start)
+        model.generate(
+            **prompts(8), min_new_tokens=50, max_new_tokens=50, stopping_criteria=[stamp]
+        )
+    spent_s += browser_s()
 work(1)"""
 MAGICS = {"plain": "", "plain again (the control)": "", "live": "%%llmprof\n"}
-CALLS, ROUNDS = (2, 6), 4
+ROUNDS_BY_CALLS = {2: 8, 8: 4}
+STEADY_OVER_STEPS = 61
 
 
-def browser_cpu_s():
-    family = psutil.Process().children(recursive=True)
-    return sum(sum(p.cpu_times()[:2]) for p in family if "chrom" in p.name())
+class Run(NamedTuple):
+    wall_s: float
+    over_steady: float
+    browser_s: float
 
 
 def run(notebook, source):
@@ -33,9 +50,19 @@ def run(notebook, source):
     cell = "jupyterapp.shell.currentWidget.content.widgets[0].model"
     page.evaluate(f"(source) => {cell}.sharedModel.setSource(source)", source)
     time.sleep(2)  # For the card of the run before.
-    before_s = browser_cpu_s()
     page.evaluate("jupyterapp.commands.execute('notebook:run-cell').then(() => 0)")
-    return notebook.evaluate("taken[-1]"), browser_cpu_s() - before_s
+    steps_s = np.diff(notebook.evaluate("stamps"))
+    steady_s = median_filter(steps_s, STEADY_OVER_STEPS).sum()
+    return Run(steps_s.sum(), steps_s.sum() / steady_s, notebook.evaluate("spent_s"))
+
+
+def report(name, runs, plain):
+    ours, base = (Run(*map(statistics.median, zip(*each, strict=True))) for each in (runs, plain))
+    print(
+        f"{name}: {ours.wall_s:.1f} s, {ours.wall_s / base.wall_s:.2f} times plain by the clock, "
+        f"{ours.over_steady / base.over_steady:.3f} without drift; "
+        f"browser CPU {ours.browser_s:.2f} s"
+    )
 
 
 def main():
@@ -47,22 +74,18 @@ def main():
         ) as chromium,
     ):
         notebook = lab.new(browser.new_page(chromium), "pass")
-        run(notebook, SET_UP)
-        run(notebook, "%%llmprof\nwork(1)")
-        for calls in CALLS:
-            measure(notebook, calls)
-
-
-def measure(notebook, calls):
-    found = {name: [] for name in MAGICS}
-    for number in range(ROUNDS):
-        for name in list(MAGICS)[:: -1 if number % 2 else 1]:
-            found[name].append(run(notebook, f"{MAGICS[name]}work({calls})"))
-    plain_s = [seconds for seconds, _ in found["plain"]]
-    for name, runs in found.items():
-        ratio = statistics.median(s / base for (s, _), base in zip(runs, plain_s, strict=True))
-        seconds, browser_s = map(statistics.median, zip(*runs, strict=True))
-        print(f"{name}: {seconds:.1f} s, {ratio:.2f} times plain; browser CPU {browser_s:.2f} s")
+        family = psutil.Process().children(recursive=True)
+        run(notebook, SET_UP.format([each.pid for each in family if "chrom" in each.name()]))
+        first = run(notebook, "%%llmprof\nwork(2)")
+        for calls, rounds in ROUNDS_BY_CALLS.items():
+            found = {name: [] for name in MAGICS}
+            for number in range(rounds):
+                for name in list(MAGICS)[:: -1 if number % 2 else 1]:
+                    found[name].append(run(notebook, f"{MAGICS[name]}work({calls})"))
+            if calls == 2:
+                found["live, a page's first"] = [first]
+            for name, runs in found.items():
+                report(name, runs, found["plain"])
 
 
 if __name__ == "__main__":

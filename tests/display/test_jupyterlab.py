@@ -20,6 +20,8 @@ with span("waiting"):
         time.sleep(0.05)
 os.remove("release")"""
 CARD = ".llmprof-card"
+BOKEH = f"await self[Symbol.for('llmprof-magic')]?.['{CHART}']"
+DOCUMENTS = f"async () => ({BOKEH})?.documents.length"
 
 
 @pytest.fixture(scope="module")
@@ -130,10 +132,36 @@ def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
     for card in page.locator(CARD).all():
         card.scroll_into_view_if_needed()
         card.locator("img").wait_for(state="hidden")
-    documents = f"async () => (await self[Symbol.for('llmprof-magic')]['{CHART}']).documents.length"
-    assert page.evaluate(documents) >= 3
+    assert page.evaluate(DOCUMENTS) >= 6
     notebook.command("notebook:clear-all-cell-outputs")
-    until(lambda: page.evaluate(documents) == 0)
+    # Two of each kind are kept for the next chart.
+    titles = f"async () => ({BOKEH}).documents.map((doc) => doc.roots()[0].title.text.slice(0, 3))"
+    until(lambda: page.evaluate(titles).count("RAM") == 2)
+
+
+def test_a_live_chart_and_its_card_use_panels_that_were_built_before_the_run(lab, page):
+    notebook = lab.new(
+        page,
+        f"{using(0)}\nfrom llmprof_magic.views import widget\nwidget.prepare_page()",
+        HELD.format(""),
+    )
+    notebook.command("notebook:run-cell-and-select-next")
+    until(lambda: page.evaluate(DOCUMENTS) == 4)
+    page.evaluate(f"async () => ({BOKEH}).documents.forEach((doc) => doc.early = true)")
+    early = "(chart) => [...chart.panels.values()].map(({doc}) => doc.early)"
+    notebook.command("notebook:run-cell")
+    until(lambda: notebook.points().get("ram"))
+    assert page.locator(CHART).evaluate(early) == [True] * 3
+    card = finish(lab, notebook)
+    assert card.locator(CHART).evaluate(early) == [True] * 3
+
+    box = card.locator("[data-panel=cpu]").bounding_box()
+    page.mouse.move(box["x"] + 200, box["y"] + 80)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 400, box["y"] + 80, steps=4)
+    page.mouse.up()
+    starts = "(chart) => [...chart.panels.values()].map(({range}) => range.start)"
+    until(lambda: min(card.locator(CHART).evaluate(starts)) > 0)
 
 
 @pytest.mark.model

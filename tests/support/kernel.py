@@ -78,7 +78,7 @@ class Kernel:
 
     def run(self, code, *, interrupt_on=None):
         """With `interrupt_on`, interrupt the cell shortly after it prints that text."""
-        request = self._client.execute(code, stop_on_error=False)
+        request = self._client.execute(code, stop_on_error=False, allow_stdin=False)
         cell = Cell()
         while True:
             message = _next_answer(self._client.get_iopub_msg, request)

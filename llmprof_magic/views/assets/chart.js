@@ -1,66 +1,9 @@
-// Follows BokehJS in one script, which is given `tag`, `unpack` and the panel `template`.
+// Follows panel.js.
 //
 // The element draws the frames it is shown, or the one in its data-frame attribute; until then it
 // shows its children, a picture. Untrusted notebooks drop unknown elements but keep their children.
-const Bokeh = this.Bokeh;
-
-/** @param {unknown} value JSON, in which null is a gap. */
-function withNaN(value) {
-  return Array.isArray(value) ? value.map(withNaN) : (value ?? NaN);
-}
-
-/** One Bokeh document, and where it is drawn. */
-class Drawing {
-  box = document.createElement("div");
-
-  constructor(json) {
-    this.doc = Bokeh.require("document").Document.from_json(json);
-  }
-
-  async render() {
-    this.views ??= await Bokeh.embed.add_document_standalone(this.doc, this.box);
-  }
-
-  /** @param {string} ink The page's text colour. */
-  tint(ink) {
-    if (ink === this.ink) return;
-    this.ink = ink;
-    for (const model of this.doc.all_models) {
-      for (const name of Object.keys(model.properties)) {
-        if (name.endsWith("text_color")) model.setv({ [name]: ink });
-      }
-    }
-  }
-
-  dispose() {
-    this.views?.clear();
-    this.doc.clear();
-    Bokeh.documents.splice(Bokeh.documents.indexOf(this.doc) >>> 0, 1);
-    this.box.remove();
-  }
-}
-
-class Panel extends Drawing {
-  parts = new Map([...this.doc.all_models].map((model) => [model.name, model]));
-  range = this.parts.get("x_range");
-  applied = new Map();
-
-  constructor() {
-    super(structuredClone(template.doc));
-  }
-
-  apply(patch) {
-    for (const [name, properties] of Object.entries(patch)) {
-      const text = JSON.stringify(properties);
-      if (this.applied.get(name) === text) continue;
-      this.applied.set(name, text);
-      const columns = Object.entries(properties.data ?? {}).map(([key, v]) => [key, withNaN(v)]);
-      this.parts.get(name).setv(properties.data ? { data: Object.fromEntries(columns) } : properties);
-    }
-  }
-}
-
 class Chart extends HTMLElement {
+  static prepare = Panel.prepare;
   /** @type {Map<string, Panel>} */
   panels = new Map();
   #frame;
@@ -122,10 +65,11 @@ class Chart extends HTMLElement {
   }
 
   apply({ end_s, panels }) {
+    Panel.latest = panels;
     const keys = Object.keys(panels);
     for (const [key, panel] of this.panels) {
       if (key in panels) continue;
-      panel.dispose();
+      panel.release();
       this.panels.delete(key);
     }
     // The axis follows the run, unless the reader has zoomed in.
@@ -144,11 +88,10 @@ class Chart extends HTMLElement {
   }
 
   #add(key, order) {
-    const panel = new Panel();
+    const panel = Panel.take(key);
     const below = order.slice(order.indexOf(key)).find((other) => this.panels.has(other));
     this.insertBefore(panel.box, this.panels.get(below)?.box ?? null);
-    panel.box.dataset.panel = key;
-    panel.range.change.connect(() => this.#zoom(panel.range));
+    panel.onzoom = (range) => this.#zoom(range);
     this.panels.set(key, panel);
   }
 
@@ -169,7 +112,7 @@ class Chart extends HTMLElement {
   }
 
   #dispose() {
-    this.panels.forEach((panel) => panel.dispose());
+    this.panels.forEach((panel) => panel.release());
     this.panels.clear();
     this.#drawn = undefined;
     this.#showPicture(true);

@@ -1,13 +1,14 @@
 // Follows loader.js. The kernel may answer nothing while a cell runs, so it pushes whole frames.
 export default () => {
-  let runtime, frame, heading, card;
+  let runtime, frame, heading, card, rehearsal, shown;
   const views = new Set();
 
   // At the end the card replaces this widget, except on a page that was reloaded meanwhile.
   async function finish(model) {
     if (runtime) await install(runtime);
-    if (views.size) await new Promise((wake) => setTimeout(wake, 500));
+    if (shown) await new Promise((wake) => setTimeout(wake, 500));
     model.send({ closed: ![...views].some(({ el }) => el.isConnected) });
+    if (runtime && (shown || rehearsal)) customElements.get(runtime.tag).prepare?.(rehearsal?.panels);
   }
 
   return {
@@ -18,6 +19,7 @@ export default () => {
         frame = message.frame ?? frame;
         heading = message.head ?? heading;
         card = message.card ?? card;
+        rehearsal = message.rehearsal ?? rehearsal;
         if (message.done) finish(model);
         else views.forEach(({ draw }) => draw());
       });
@@ -42,6 +44,7 @@ export default () => {
       };
       const view = { el, draw };
       views.add(view);
+      shown = true;
       draw();
       setTimeout(() => runtime || model.send({ closed: false }), 500);
       return () => views.delete(view);
