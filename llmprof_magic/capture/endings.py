@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Literal
 
 from llmprof_magic.errors import describe, is_interrupt
 from llmprof_magic.recording.model import Status
@@ -11,6 +12,10 @@ from llmprof_magic.recording.model import Status
 def status_after(error: BaseException | None) -> Status:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "ok"
+    return failure_of(error)
+
+
+def failure_of(error: BaseException) -> Literal["interrupted", "error"]:
     return "interrupted" if is_interrupt(error) else "error"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from llmprof_magic.capture.activity import Activity, faults_noted, running
 from llmprof_magic.capture.chunks import read_chunk
-from llmprof_magic.errors import is_interrupt
+from llmprof_magic.capture.endings import failure_of
 from llmprof_magic.recording.inference import (
     Call,
     CallStatus,
@@ -108,7 +108,7 @@ class Reply:
             self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
 
     def fail(self, error: BaseException) -> None:
-        self.end("interrupted" if is_interrupt(error) else "error")
+        self.end(failure_of(error))
 
     def drop(self) -> None:
         self.end(None)

@@ -13,11 +13,16 @@ from bokeh.models.annotations import Legend, LegendItem, Title
 from bokeh.transform import transform
 
 from llmprof_magic.views.assets import asset
+from llmprof_magic.views.bokeh_style import (
+    AXIS_STYLE,
+    FONT,
+    GRID_STYLE,
+    INK,
+    PLOT_STYLE,
+    text_style,
+)
 from llmprof_magic.views.chart import GREY, LIMIT_DASHES, Chart
 from llmprof_magic.views.frames import frame_of
-
-FONT = "system-ui, sans-serif"
-INK = "#6f6f6f"
 
 
 def layout_of(chart: Chart) -> models.Column:
@@ -53,31 +58,17 @@ def _source(name: str, columns: str) -> models.ColumnDataSource:
     return models.ColumnDataSource(data={column: [] for column in columns.split()}, name=name)
 
 
-def text_style(prefix: str, size_px: int) -> dict[str, Any]:
-    return {
-        f"{prefix}text_font": FONT,
-        f"{prefix}text_font_size": f"{size_px}px",
-        f"{prefix}text_color": INK,
-    }
-
-
 def _figure(x_range: models.Range1d) -> Any:
     figure: Any = models.Plot(
         name="figure",
         x_range=x_range,
         y_range=models.Range1d(start=0, end=1, name="y_range"),
         title=Title(name="title", text="", standoff=3, **text_style("", 13)),
-        sizing_mode="stretch_width",
         frame_height=80,
         min_border_left=48,
-        min_border_right=16,
         min_border_top=2,
         min_border_bottom=7,
-        toolbar_location=None,
-        background_fill_color=None,
-        border_fill_color=None,
-        outline_line_color=GREY,
-        outline_line_alpha=0.35,
+        **PLOT_STYLE,
     )
     _add_axes(figure)
     _add_glyphs(figure)
@@ -92,22 +83,12 @@ def _figure(x_range: models.Range1d) -> Any:
 def _add_axes(figure: Any) -> None:
     for letter, side, ticks in (("x", "below", 8), ("y", "left", 3)):
         ticker = models.BasicTicker(desired_num_ticks=ticks, num_minor_ticks=0)
-        axis = models.LinearAxis(
-            name=f"{letter}_axis",
-            ticker=ticker,
-            axis_line_color=None,
-            major_tick_line_color=None,
-            major_tick_out=0,
-            axis_label_text_font_style="normal",
-            axis_label_standoff=4,
-            **text_style("major_label_", 12),
-            **text_style("axis_label_", 12),
-        )
+        axis = models.LinearAxis(name=f"{letter}_axis", ticker=ticker, **AXIS_STYLE)
         figure.add_layout(axis, side)
         grid = models.Grid(
             name=f"{letter}_grid", dimension=0 if letter == "x" else 1, ticker=ticker
         )
-        grid.update(grid_line_color=GREY, grid_line_alpha=0.18)
+        grid.update(**GRID_STYLE)
         figure.add_layout(grid)
 
 

@@ -63,7 +63,7 @@ def main() -> None:
         _work(job, parent)
     except ImportError as error:
         hint = (
-            " Install torch and transformers."
+            " Install torch and transformers, or llmprof-magic[models]."
             if error.name in ("torch", "transformers", "huggingface_hub")
             else ""
         )

@@ -14,12 +14,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llmprof_magic.capture.family import membership_test
-from llmprof_magic.capture.sensors.base import Reading, Sensor, Unavailable
+from llmprof_magic.capture.sensors.base import GPU_COLUMNS, Reading, Sensor, Unavailable
 from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.recording.model import Gpu, Missing, Recording
 from llmprof_magic.recording.units import MIB
-
-_COLUMNS = {"vram": "vram_bytes", "power": "power_w", "util": "util_pct"}
 
 
 @functools.cache
@@ -104,7 +102,7 @@ class AmdSensor(Sensor):
         except Unavailable as error:
             if wanted:
                 raise OptionError(f"Cannot watch GPU {wanted[0]}: {error}.") from None
-            missing.update(dict.fromkeys(_COLUMNS, error.missing))
+            missing.update(dict.fromkeys(GPU_COLUMNS, error.missing))
 
     def _all_cards(self) -> list[_Card]:
         try:
@@ -141,7 +139,7 @@ class AmdSensor(Sensor):
     def describe(self, recording: Recording) -> None:
         if self._cards:
             recording.gpus = [card.gpu for card in self._cards]
-            for quantity, column in _COLUMNS.items():
+            for quantity, column in GPU_COLUMNS.items():
                 recording.missing.pop(quantity, None)
                 if not any(column in card.worked for card in self._cards):
                     recording.missing[quantity] = Missing("not supported on this device")

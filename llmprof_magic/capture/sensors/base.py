@@ -13,6 +13,9 @@ from llmprof_magic.capture.settings import Settings
 from llmprof_magic.capture.ticker import Latch
 from llmprof_magic.recording.model import Missing, Recording
 
+# By the quantity, the column that every make of GPU gives it.
+GPU_COLUMNS = {"vram": "vram_bytes", "power": "power_w", "util": "util_pct"}
+
 
 class Reading(NamedTuple):
     track: str

@@ -13,8 +13,14 @@ from bokeh.core.properties import field
 from bokeh.embed import json_item
 from bokeh.models.annotations import Title
 
-from llmprof_magic.views.bokeh_chart import FONT, INK, text_style
-from llmprof_magic.views.chart import GREY
+from llmprof_magic.views.bokeh_style import (
+    AXIS_STYLE,
+    FONT,
+    GRID_STYLE,
+    INK,
+    PLOT_STYLE,
+    text_style,
+)
 from llmprof_magic.views.runtime import SHEET_TAG, pack
 from llmprof_magic.views.sketch import Sheet, Sketch
 
@@ -42,15 +48,9 @@ def _figure(sketch: Sketch) -> Any:
         x_scale=scale(),
         y_scale=scale(),
         title=Title(text=sketch.title, standoff=4, **text_style("", 13)),
-        sizing_mode="stretch_width",
         width=250,
         frame_height=sketch.height,
-        min_border_right=16,
-        toolbar_location=None,
-        background_fill_color=None,
-        border_fill_color=None,
-        outline_line_color=GREY,
-        outline_line_alpha=0.35,
+        **PLOT_STYLE,
     )
     for dimension, (side, title) in enumerate(
         (("below", sketch.x_title), ("left", sketch.y_title))
@@ -66,21 +66,11 @@ def _figure(sketch: Sketch) -> Any:
 
 def _add_axis(figure: Any, sketch: Sketch, dimension: int, side: str, title: str) -> None:
     kind: Any = models.LogAxis if sketch.logarithmic else models.LinearAxis
-    axis = kind(
-        axis_label=title,
-        axis_line_color=None,
-        major_tick_line_color=None,
-        minor_tick_line_color=None,
-        major_tick_out=0,
-        axis_label_text_font_style="normal",
-        axis_label_standoff=4,
-        **text_style("major_label_", 12),
-        **text_style("axis_label_", 12),
-    )
+    axis = kind(axis_label=title, **AXIS_STYLE)
     axis.ticker.desired_num_ticks = 4 if dimension else 6
     figure.add_layout(axis, side)
     grid = models.Grid(dimension=1 if dimension else 0, ticker=axis.ticker)
-    grid.update(grid_line_color=GREY, grid_line_alpha=0.18)
+    grid.update(**GRID_STYLE)
     figure.add_layout(grid)
 
 

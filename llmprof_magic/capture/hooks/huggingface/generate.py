@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from llmprof_magic.capture.activity import faults_noted, note_all, running
+from llmprof_magic.capture.endings import failure_of
 from llmprof_magic.capture.hooks.huggingface import streamers
 from llmprof_magic.capture.hooks.huggingface.decoding import (
     BeamSearch,
@@ -69,10 +70,6 @@ def wrap_overrides_below(base: Any, patches: Patches) -> None:
         wrap_overrides_below(model_class, patches)
 
 
-def _status_after(error: BaseException) -> CallStatus:
-    return "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
-
-
 def _begin(model: Any) -> None:
     _end("ok")  # Only a call that passed no wrapper can have been left open.
     with faults_noted(_COUNTING):
@@ -101,7 +98,7 @@ def _around_generate(original: Function) -> Function:
             here.wrapped = depth + 1
             return original(self, *args, **kwargs)
         except BaseException as error:
-            status = _status_after(error)
+            status = failure_of(error)
             raise
         finally:
             here.wrapped = depth
@@ -158,7 +155,7 @@ def _around_loop(kind: type[Decoding], original: Function) -> Function:
             result = original(self, *args, **kwargs)
             return result
         except BaseException as error:
-            status = _status_after(error)
+            status = failure_of(error)
             raise
         finally:
             here.busy = False

@@ -11,7 +11,7 @@ import pynvml
 
 from llmprof_magic.capture.family import membership_test
 from llmprof_magic.capture.sensors.amd import has_amdsmi
-from llmprof_magic.capture.sensors.base import Context, Reading, Sensor, Unavailable
+from llmprof_magic.capture.sensors.base import GPU_COLUMNS, Context, Reading, Sensor, Unavailable
 from llmprof_magic.capture.sensors.nvidia.card import Card
 from llmprof_magic.capture.sensors.nvidia.query import Query
 from llmprof_magic.capture.sensors.nvidia.visible import seen_by_cuda, visible
@@ -36,13 +36,12 @@ _START_FAILURES = {
     ),
     4: ("no permission to use the NVIDIA driver", "Ask for access to /dev/nvidia*."),
 }
-_COLUMNS = {"vram": "vram_bytes", "power": "power_w", "util": "util_pct"}
 
 
 class NvidiaSensor(Sensor):
     title = "NVIDIA"
     thread = "gpu"
-    quantities = tuple(_COLUMNS)
+    quantities = tuple(GPU_COLUMNS)
     # Faster polling brings spurious errors and zeros.
     min_interval_s = 0.05
     rest_s = 0.05
@@ -132,7 +131,7 @@ class NvidiaSensor(Sensor):
             )
         recording.gpus = [card.describe() for card in cards]
         recording.environment["nvidia_driver"] = self._driver
-        for quantity, column in _COLUMNS.items():
+        for quantity, column in GPU_COLUMNS.items():
             lacking = [card for card in cards if not card.queries[column].worked]
             recording.missing.pop(quantity, None)
             if len(lacking) == len(cards):
