@@ -29,7 +29,9 @@ def runtime() -> dict[str, str]:
     from llmprof_magic.views.bokeh_chart import template
 
     library = Path(bokeh.__file__).parent / "server/static/js/bokeh.min.js"
-    elements = "".join(asset(name) for name in ("panel.js", "chart.js", "sheet.js", "replay.js"))
+    elements = "".join(
+        asset(name) for name in ("calm.js", "panel.js", "chart.js", "sheet.js", "replay.js")
+    )
     code = (
         f"{library.read_text(encoding='utf-8')}\n;"
         f"const template = {json.dumps(template())};\n{elements}return Bokeh;"

@@ -164,6 +164,21 @@ def test_a_live_chart_and_its_card_use_panels_that_were_built_before_the_run(lab
     until(lambda: min(card.locator(CHART).evaluate(starts)) > 0)
 
 
+def test_a_card_stays_a_picture_while_a_later_cell_runs_unless_it_is_pointed_at(lab, page):
+    notebook = lab.new(page, using(0), *["%%llmprof --no-live\npass"] * 2, HELD.format("--quiet"))
+    page.set_viewport_size({"width": 1100, "height": 1800})
+    notebook.run_all()
+    until(lambda: page.locator(CARD).count() == 2 and page.evaluate(DOCUMENTS) is not None)
+    time.sleep(1)
+    assert page.evaluate(DOCUMENTS) == 0
+    first, second = page.locator(f"{CARD} img").all()
+    first.hover()
+    first.wait_for(state="hidden")
+    assert second.is_visible()
+    (lab.folder / "release").touch()
+    second.wait_for(state="hidden")
+
+
 @pytest.mark.model
 def test_a_real_generation_draws_its_tokens_and_phases_while_it_runs(lab, page):
     setup = (

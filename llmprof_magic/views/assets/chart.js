@@ -48,7 +48,8 @@ class Chart extends HTMLElement {
     if (this.#busy) return;
     this.#busy = true;
     try {
-      if (this.#visible && this.packed) {
+      if (this.#visible && this.packed && !this.#drawn) {
+        await calm(this);
         this.#frame ??= JSON.parse(await unpack(this.packed));
       }
       while (this.#visible && this.#frame !== this.#drawn) {

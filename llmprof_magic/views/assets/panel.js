@@ -1,9 +1,14 @@
-// Follows BokehJS in one script, which is given `tag`, `unpack` and the panel `template`.
+// Follows BokehJS and calm.js in one script, which is given `tag`, `unpack` and the panel `template`.
 const Bokeh = this.Bokeh;
 
 /** @param {unknown} value JSON, in which null is a gap. */
 function withNaN(value) {
   return Array.isArray(value) ? value.map(withNaN) : (value ?? NaN);
+}
+
+/** Bokeh lays out in one animation frame, and paints in the next. */
+async function settled() {
+  for (let i = 0; i < 2; i++) await new Promise(requestAnimationFrame);
 }
 
 /** One Bokeh document, and where it is drawn. */
@@ -56,21 +61,25 @@ class Panel extends Drawing {
     return found ?? new Panel(key);
   }
 
-  /** Build panels out of sight, unless a run is being measured. */
-  static async prepare(patches = Panel.latest) {
+  /** Build panels out of sight: these at once, or else the latest when the page is calm. */
+  static async prepare(patches) {
+    if (!patches) {
+      await calm(document.head);
+      await new Promise((wake) => setTimeout(wake, 500)); // The cards take theirs first.
+    }
     if (Panel.#building) return;
     Panel.#building = true;
     const bench = document.body.appendChild(document.createElement("div"));
     bench.style.cssText = "position:fixed;top:0;width:800px;visibility:hidden";
     try {
-      for (const [key, patch] of Object.entries(patches)) {
-        if (document.querySelector(".llmprof-live, .llmprof-progress")) break;
+      for (const [key, patch] of Object.entries(patches ?? Panel.latest)) {
+        if (document.querySelector(".llmprof-live") || (!patches && isBusy(document))) break;
         if (Panel.#spareFor(key).length) continue;
         const panel = new Panel(key);
         panel.apply(patch);
         bench.append(panel.box);
         await panel.render();
-        await new Promise(requestAnimationFrame);
+        await settled();
         panel.release();
       }
     } finally {
@@ -91,8 +100,19 @@ class Panel extends Drawing {
     this.range.change.connect(() => this.onzoom?.(this.range));
   }
 
+  /** Back in the page, it would be painted at each step of finding its size. */
+  async render() {
+    const figure = this.parts.get("figure");
+    if (figure.hold_render) {
+      await settled();
+      figure.hold_render = false;
+    }
+    await super.render();
+  }
+
   release() {
     this.onzoom = undefined;
+    this.parts.get("figure").hold_render = true;
     if (Panel.#spareFor(this.key).length >= 2) return super.release();
     this.box.remove();
     Panel.#spare.push(this);

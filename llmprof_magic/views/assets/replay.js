@@ -25,6 +25,7 @@ class Replay extends HTMLElement {
   async connectedCallback() {
     if (this.#built) return;
     this.#built = true;
+    await calm(this);
     const { frame, words, readings, t_s } = JSON.parse(await unpack(this.dataset.replay));
     this.replaceChildren();
     this.style.display = "block";
