@@ -58,7 +58,8 @@ class NotebookOutput(TextOutput):
         self._cleared = False
         self.live = live
         # A notebook that nbclient runs takes no input, and has no page.
-        if live and getattr(shell, "parent_header", {}).get("content", {}).get("allow_stdin"):
+        self._has_page = getattr(shell, "parent_header", {}).get("content", {}).get("allow_stdin")
+        if live and self._has_page:
             widget.prepare_page()
 
     def open(self, recording: Recording) -> None:
@@ -104,6 +105,11 @@ class NotebookOutput(TextOutput):
             self._widget.draw(self._head(progress), frame_of(self._maker.make(progress)))
         if idle_cores >= 0.5:
             return _REDRAW_S if idle_cores >= 1.5 else 2 * _REDRAW_S
+        if self._has_page:
+            self._recording.note(
+                "The chart was drawn while every core was busy, so a browser on this machine may "
+                "have caused dips; --no-live avoids that."
+            )
         # Late in a run, a second changes the picture little.
         return min(max(progress.elapsed_s / 2, _BUSY_REDRAW_S[0]), _BUSY_REDRAW_S[1])
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import time
 
 import nbformat
@@ -177,6 +178,17 @@ def test_a_card_stays_a_picture_while_a_later_cell_runs_unless_it_is_pointed_at(
     assert second.is_visible()
     (lab.folder / "release").touch()
     second.wait_for(state="hidden")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It pins the kernel to one core.")
+def test_on_busy_cores_the_chart_waits_and_the_card_says_that_it_may_have_cost_time(lab, page):
+    setup = f"{using(0)}\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    cells = [f"%%llmprof\nend = time.time() + {s}\nwhile time.time() < end: pass" for s in (1, 2.6)]
+    notebook = lab.new(page, setup, *cells)
+    notebook.run_all()
+    until(lambda: page.locator(CARD).count() == 2)
+    warned = ["every core was busy" in text for text in page.locator(CARD).all_inner_texts()]
+    assert warned == [False, True]
 
 
 @pytest.mark.model

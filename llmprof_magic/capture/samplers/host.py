@@ -63,6 +63,7 @@ class HostSampler(Sampler):
 
     def finish(self) -> None:
         self._join()
+        self.chores = []
         try:
             if not self._abandoned:
                 self.catch_up()
@@ -85,9 +86,7 @@ class HostSampler(Sampler):
                     self._note_fault(sensor, error)
         if ticks >= self._chores_at:
             self._chores_at = ticks + self._chores_every
-            for chore in self.chores[:]:
-                if chore():
-                    self.chores.remove(chore)
+            self.chores = [chore for chore in self.chores if not chore()]
             if self._due and len(self._due[0][2]) >= _LARGEST_BATCH:
                 self.catch_up()
         return self._tick_s
