@@ -100,7 +100,8 @@ def ran_ns():
     return found
 
 
-def cost_ms(contestant, generate):
+def cost_ms(contestant, generate, ours_ms):
+    """Also adds the cost of each of our threads to `ours_ms`."""
     old, costs = set(ran_ns()), []
 
     def work():
@@ -121,7 +122,11 @@ def cost_ms(contestant, generate):
         living = sum(ns for thread, ns in gains.items() if thread not in old)
         dead = total - sum(ns for thread, ns in gains.items() if thread in own)
         turnover = set(before) - set(after) - old
-        costs.append((living + (dead if turnover else 0)) / 1e6 / (seconds / INTERVAL_S))
+        ms_a_sample = INTERVAL_S / seconds / 1e6
+        costs.append((living + (dead if turnover else 0)) * ms_a_sample)
+        for thread in threading.enumerate():
+            if thread.name.startswith("llmprof"):
+                ours_ms.setdefault(thread.name, []).append(gains[thread.native_id] * ms_a_sample)
 
     contestant(work)
     return costs[0]
@@ -156,14 +161,16 @@ def main():
     names = [
         name for name in CONTESTANTS if len(sys.argv) < 2 or sys.argv[1] in name or "wakes" in name
     ]
-    costs = {name: [] for name in names}
+    costs, ours_ms = {name: [] for name in names}, {}
     for number in range(ROUNDS):
         for name in names[:: -1 if number % 2 else 1]:
-            costs[name].append(cost_ms(CONTESTANTS[name], generate))
+            costs[name].append(cost_ms(CONTESTANTS[name], generate, ours_ms))
     floor = statistics.median(costs[names[0]])
     for name, each in costs.items():
         middle = statistics.median(each)
         print(f"CPU a sample, {name}: {middle:.2f} ms ({middle / floor:.1f} times waking)")
+    for name, each in ours_ms.items():
+        print(f"Of ours, the thread {name}: {statistics.median(each):.2f} ms")
     for name, tries in (("llmprof-magic", 100), ("memory-profiler", 10), ("optimum-benchmark", 10)):
         if len(sys.argv) < 2:
             caught = sum(catches(CONTESTANTS[name]) for _ in range(tries))
