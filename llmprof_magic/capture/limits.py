@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from llmprof_magic.capture import procfs
+from llmprof_magic.capture.family import this_process
 
 _FRESH_S = 10  # Reading them takes longer than all the rest of a start, and they seldom change.
 
@@ -50,9 +51,7 @@ def _limits(usable: tuple[int, ...], *_: object) -> Limits:
 
 
 def _usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(os.getpid()))
-    process = psutil.Process()
+    process = this_process()
     if hasattr(process, "cpu_affinity"):
         return sorted(process.cpu_affinity())
     return list(range(os.cpu_count() or 1))

@@ -17,7 +17,7 @@ from llmprof_magic.errors import FileError
 from llmprof_magic.recording.inference import Reals, Wholes
 from llmprof_magic.recording.lineup import Lineup
 from llmprof_magic.recording.model import Recording
-from llmprof_magic.recording.track import Floats, Track
+from llmprof_magic.recording.track import Track
 from llmprof_magic.recording.units import GIB
 from llmprof_magic.version import __version__
 
@@ -140,15 +140,12 @@ def _decode(kind: type, value: Any) -> Track | Reals | Wholes:
 
 
 def _encode_track(track: Track) -> dict[str, Any]:
-    return {
-        "interval_s": track.interval_s,
-        "t_s": track.times().tolist(),
-        "columns": {name: _plain(track.series(name)[1]) for name in track.names},
-    }
+    stored = track.plain(slice(len(track)))
+    return stored | {"columns": {name: _strict(each) for name, each in stored["columns"].items()}}
 
 
-def _plain(values: Floats) -> list[float | None]:
-    return [None if v != v else int(v) if v.is_integer() else v for v in values.tolist()]
+def _strict(values: list[float]) -> list[float | None]:
+    return [None if v != v else int(v) if v.is_integer() else v for v in values]
 
 
 def _decode_track(value: Any) -> Track:

@@ -13,14 +13,7 @@ from bokeh.models.annotations import Legend, LegendItem, Title
 from bokeh.transform import transform
 
 from llmprof_magic.views.assets import asset
-from llmprof_magic.views.bokeh_style import (
-    AXIS_STYLE,
-    FONT,
-    GRID_STYLE,
-    INK,
-    PLOT_STYLE,
-    text_style,
-)
+from llmprof_magic.views.bokeh_style import FONT, INK, add_axis, new_plot, text_style
 from llmprof_magic.views.chart import GREY, LIMIT_DASHES, Chart
 from llmprof_magic.views.frames import frame_of
 
@@ -59,7 +52,7 @@ def _source(name: str, columns: str) -> models.ColumnDataSource:
 
 
 def _figure(x_range: models.Range1d) -> Any:
-    figure: Any = models.Plot(
+    figure = new_plot(
         name="figure",
         x_range=x_range,
         y_range=models.Range1d(start=0, end=1, name="y_range"),
@@ -68,7 +61,6 @@ def _figure(x_range: models.Range1d) -> Any:
         min_border_left=48,
         min_border_top=2,
         min_border_bottom=7,
-        **PLOT_STYLE,
     )
     _add_axes(figure)
     _add_glyphs(figure)
@@ -83,13 +75,8 @@ def _figure(x_range: models.Range1d) -> Any:
 def _add_axes(figure: Any) -> None:
     for letter, side, ticks in (("x", "below", 8), ("y", "left", 3)):
         ticker = models.BasicTicker(desired_num_ticks=ticks, num_minor_ticks=0)
-        axis = models.LinearAxis(name=f"{letter}_axis", ticker=ticker, **AXIS_STYLE)
-        figure.add_layout(axis, side)
-        grid = models.Grid(
-            name=f"{letter}_grid", dimension=0 if letter == "x" else 1, ticker=ticker
-        )
-        grid.update(**GRID_STYLE)
-        figure.add_layout(grid)
+        axis = models.LinearAxis(name=f"{letter}_axis", ticker=ticker)
+        add_axis(figure, axis, side, f"{letter}_grid")
 
 
 def _add_glyphs(figure: Any) -> None:

@@ -17,8 +17,6 @@ from llmprof_magic.views.runtime import runtime
 # Closing a widget drops the messages that its page has not yet read. So each waits to be told,
 # or, where no page listens, for the next one to take over.
 _lingering: list[LiveWidget] = []
-
-
 _PAGE_READY_S = 2.0
 
 

@@ -13,14 +13,7 @@ from bokeh.core.properties import field
 from bokeh.embed import json_item
 from bokeh.models.annotations import Title
 
-from llmprof_magic.views.bokeh_style import (
-    AXIS_STYLE,
-    FONT,
-    GRID_STYLE,
-    INK,
-    PLOT_STYLE,
-    text_style,
-)
+from llmprof_magic.views.bokeh_style import FONT, INK, add_axis, new_plot, text_style
 from llmprof_magic.views.runtime import SHEET_TAG, pack
 from llmprof_magic.views.sketch import Sheet, Sketch
 
@@ -42,7 +35,7 @@ def element_of(sheet: Sheet, picture: str = "") -> str:
 
 def _figure(sketch: Sketch) -> Any:
     scale = models.LogScale if sketch.logarithmic else models.LinearScale
-    figure: Any = models.Plot(
+    figure = new_plot(
         x_range=models.Range1d(start=sketch.x_range[0], end=sketch.x_range[1]),
         y_range=models.Range1d(start=sketch.y_range[0], end=sketch.y_range[1]),
         x_scale=scale(),
@@ -50,7 +43,6 @@ def _figure(sketch: Sketch) -> Any:
         title=Title(text=sketch.title, standoff=4, **text_style("", 13)),
         width=250,
         frame_height=sketch.height,
-        **PLOT_STYLE,
     )
     for dimension, (side, title) in enumerate(
         (("below", sketch.x_title), ("left", sketch.y_title))
@@ -66,12 +58,9 @@ def _figure(sketch: Sketch) -> Any:
 
 def _add_axis(figure: Any, sketch: Sketch, dimension: int, side: str, title: str) -> None:
     kind: Any = models.LogAxis if sketch.logarithmic else models.LinearAxis
-    axis = kind(axis_label=title, **AXIS_STYLE)
+    axis = kind(axis_label=title)
     axis.ticker.desired_num_ticks = 4 if dimension else 6
-    figure.add_layout(axis, side)
-    grid = models.Grid(dimension=1 if dimension else 0, ticker=axis.ticker)
-    grid.update(**GRID_STYLE)
-    figure.add_layout(grid)
+    add_axis(figure, axis, side)
 
 
 def _add_marks(figure: Any, sketch: Sketch) -> list[Any]:
