@@ -7,13 +7,14 @@ Then put `%%llmprof run` above a cell. `%%llmprof?` is the manual.
 
 from typing import Any
 
+from llmprof_magic import old_pickles
 from llmprof_magic.bench.functions import benchmark, benchmark_each
 from llmprof_magic.bench.models import compare_models
-from llmprof_magic.capture.spans import span
-from llmprof_magic.capture.streams import stream
+from llmprof_magic.collect.engines.streams import stream
+from llmprof_magic.collect.recorder import span
 from llmprof_magic.comparison import Comparison, compare
 from llmprof_magic.errors import FileError, LLMProfError, OptionError
-from llmprof_magic.notebook import workbench
+from llmprof_magic.ipython import workbench
 from llmprof_magic.profile import Profile
 from llmprof_magic.profiler import Profiler
 from llmprof_magic.results import history, load, recover
@@ -39,16 +40,18 @@ __all__ = [
     "workbench",
 ]
 
+old_pickles.register()
+
 
 def load_ipython_extension(shell: Any) -> None:
-    """Called by `%load_ext llmprof_magic`."""
-    from llmprof_magic.notebook.magics import install
+    """Install the magics. IPython calls this at `%load_ext llmprof_magic`."""
+    from llmprof_magic.ipython.magics import install
 
     install(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    """Called by `%unload_ext` and `%reload_ext`."""
-    from llmprof_magic.notebook.magics import uninstall
+    """Remove the magics. IPython calls this at `%unload_ext` and `%reload_ext`."""
+    from llmprof_magic.ipython.magics import uninstall
 
     uninstall(shell)

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from llmprof_magic.analysis import tables
-from llmprof_magic.analysis.contrast import Contrast, checked_metric
-from llmprof_magic.analysis.differences import comparison_notes
+from llmprof_magic.analysis.compare import ComparisonAnalysis, checked_metric
+from llmprof_magic.analysis.compare_notes import comparison_notes
+from llmprof_magic.data import storage
+from llmprof_magic.data.comparison import ComparisonData, Row
+from llmprof_magic.display.output import mime_bundle
 from llmprof_magic.errors import OptionError
 from llmprof_magic.profile import Profile, recording_of
-from llmprof_magic.recording import storage
-from llmprof_magic.recording.lineup import Lineup, Row
-from llmprof_magic.views import export
-from llmprof_magic.views.comparison.table import text_of
+from llmprof_magic.render import formats
+from llmprof_magic.render.comparison_report import ComparisonReport
+from llmprof_magic.render.report import Report
+from llmprof_magic.render.text import text_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,24 +29,27 @@ if TYPE_CHECKING:
 class Comparison:
     """Rows of results, each set against the first. It holds plain data, and pickles."""
 
-    def __init__(self, lineup: Lineup) -> None:
-        self._lineup = lineup
+    def __init__(self, data: ComparisonData) -> None:
+        self._data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (storage.to_document(self._lineup),)
+        return _unpickle, (storage.to_document(self._data),)
 
     @cached_property
-    def _contrast(self) -> Contrast:
-        return Contrast(self._lineup)
+    def _analysis(self) -> ComparisonAnalysis:
+        return ComparisonAnalysis(self._data)
+
+    def _report(self) -> ComparisonReport:
+        return ComparisonReport(self._analysis)
 
     @cached_property
     def _profiles(self) -> dict[str, Profile]:
-        return {row.label: Profile(row.recording) for row in self._lineup.rows}
+        return {row.label: Profile(row.recording) for row in self._data.rows}
 
     @property
     def label(self) -> str:
         """The title of the card."""
-        return self._lineup.label
+        return self._data.label
 
     @property
     def profiles(self) -> dict[str, Profile]:
@@ -53,36 +59,38 @@ class Comparison:
     @property
     def metric(self) -> str:
         """The summary key that the ratios and verdicts are about."""
-        return self._contrast.metric
+        return self._analysis.metric
 
     @property
     def table(self) -> pd.DataFrame:
         """A row per label: its figures, its ratio to the baseline, and the verdict."""
-        return tables.comparison(self._contrast)
+        return tables.comparison(self._analysis)
 
     @property
     def notes(self) -> list[str]:
         """Sentences on failed rows, and on how the rows are not like for like."""
-        return comparison_notes(self._contrast)
+        return [note.message for note in comparison_notes(self._analysis)]
+
+    @property
+    def note_codes(self) -> list[str]:
+        """The code of each of `notes`."""
+        return [note.code for note in comparison_notes(self._analysis)]
 
     def plot(self) -> Column:
-        """Bars with intervals, the Pareto fronts and the timelines, as a Bokeh layout."""
-        from llmprof_magic.views.comparison.charts import sheet_of
-        from llmprof_magic.views.sketch.interactive import layout_of
+        """Return bars with intervals, the Pareto fronts and the timelines, as a Bokeh layout."""
+        from llmprof_magic.render.bokeh import layout_of
 
-        return layout_of(sheet_of(self._contrast, points=2000))
+        return layout_of(self._report().plots(2000))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """As `Profile.save`, except that .csv is the table."""
-        return export.save(self._contrast, path)
+        """Write a file as `Profile.save` does, except that .csv is the table."""
+        return formats.save(self._report(), path)
 
     def __repr__(self) -> str:
-        return text_of(self._contrast)
+        return text_of(self._report().card())
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        from llmprof_magic.views.output import shown_value
-
-        return shown_value(self._contrast)
+        return mime_bundle(self._report())
 
 
 def compare(*profiles: Profile | Comparison, metric: str | None = None) -> Comparison:
@@ -95,18 +103,19 @@ def compare(*profiles: Profile | Comparison, metric: str | None = None) -> Compa
     rows = [row for given in profiles for row in _rows_of(given)]
     if len(rows) < 2:
         raise OptionError("A comparison needs at least two results.")
-    lineup = Lineup([], metric=checked_metric(metric))
+    data = ComparisonData([])
     for row in rows:
         namesakes = [other for other in rows if other.label == row.label]
-        lineup.add(_told_apart(row, namesakes), row.recording, row.variables)
-    return Comparison(lineup)
+        data.add(_told_apart(row, namesakes), row.recording, row.variables)
+    data.metric = checked_metric(metric, data.metrics)
+    return Comparison(data)
 
 
 def _rows_of(given: object) -> list[Row]:
     if isinstance(given, Profile):
         return [Row(given.label, recording_of(given))]
     if isinstance(given, Comparison):
-        return given._lineup.rows
+        return given._data.rows
     hint = "; unpack it with *" if isinstance(given, list | tuple | Mapping) else ""
     raise OptionError(f"Only results can be compared, not a {type(given).__name__}{hint}.")
 
@@ -121,9 +130,9 @@ def _told_apart(row: Row, namesakes: Sequence[Row]) -> str:
     return f"{row.label} ({', '.join(differing)})" if differing else row.label
 
 
-def contrast_of(comparison: Comparison) -> Contrast:
-    return comparison._contrast
+def report_of(result: Profile | Comparison) -> Report:
+    return result._report()
 
 
 def _unpickle(document: dict[str, Any]) -> Comparison:
-    return Comparison(cast(Lineup, storage.from_document(document)))
+    return Comparison(cast(ComparisonData, storage.from_document(document)))

@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llmprof_magic.capture import torch_cuda
-from llmprof_magic.capture.session import Session
-from llmprof_magic.capture.settings import Settings
-from llmprof_magic.recording.metrics import QUANTITIES
-from llmprof_magic.recording.model import Gpu, Recording
-from llmprof_magic.recording.units import show
-from llmprof_magic.views.headline import printable
+from llmprof_magic.collect import peaks, torch_cuda
+from llmprof_magic.collect.session import Session
+from llmprof_magic.data.channels import QUANTITIES
+from llmprof_magic.data.recording import Gpu, Recording
+from llmprof_magic.data.units import printable, show
+from llmprof_magic.options import SamplingOptions
 
 
 class Check(NamedTuple):
@@ -22,27 +21,21 @@ class Check(NamedTuple):
 
 
 def report() -> str:
-    session = Session(Settings(interval_s=0.05, reset_peaks=False))
-    try:
-        session.open()
-        session.begin()
+    with Session(SamplingOptions(interval=0.05, reset_peaks=False)) as session:
         time.sleep(0.25)
-        exact = session.can_reset_ram_mark
-        session.end()
-    finally:
-        session.release()
-    checks = [*_host(session.recording, exact), *_gpus(session.recording), _torch()]
+    recording = session.snapshot().recording
+    checks = [*_host(recording), *_gpus(recording), _torch()]
     width = max(len(check.sensor) for check in checks)
     lines = [
         f"{check.sensor:<{width}}  {'working' if check.working else 'missing'}  {check.detail}"
         for check in checks
     ]
-    lines += [note for note in session.recording.notes if "bound" not in note]
+    lines += [message for code, message in recording.coded_notes if code != "peak_not_reset"]
     return "\n".join(printable(line.rstrip(), 400) for line in lines)
 
 
 def _check(recording: Recording, sensor: str, column: str, detail: str, why_not: str = "") -> Check:
-    """`detail` may hold {} for the latest reading."""
+    """Check that a column has a reading. `detail` may hold {} for the latest one."""
     values = recording.readings(column)[1]
     if len(values):
         return Check(sensor, True, detail.replace("{}", show(column, values[-1])))
@@ -54,7 +47,8 @@ def _why_not(recording: Recording, quantity: str) -> str:
     return f"{missing.reason}. {missing.remedy}" if missing else ""
 
 
-def _host(recording: Recording, exact: bool) -> Iterator[Check]:
+def _host(recording: Recording) -> Iterator[Check]:
+    exact = peaks.can_reset_ram_mark()
     cores = f"{recording.cpu_limit_cores:g} cores to use"
     yield _check(recording, "CPU", "cpu_pct", cores, _why_not(recording, "cpu"))
     yield _check(recording, "Per-core load", "system_cpu_pct", "{} of all cores now")
@@ -65,20 +59,22 @@ def _host(recording: Recording, exact: bool) -> Iterator[Check]:
     why_not = f"{_why_not(recording, 'cpu_power')} --cpu-watts W draws an estimate."
     yield _check(recording, "CPU power", "cpu_power_w", "{} now", why_not)
     yield _check(recording, "Child processes", "children_cpu_s", "")
+    for channel in recording.channels:
+        yield _check(recording, channel.label or channel.column, channel.column, "{} now")
 
 
 def _gpus(recording: Recording) -> Iterator[Check]:
     if not recording.gpus:
         yield Check("GPU", False, _why_not(recording, "vram"))
     for gpu in recording.gpus:
-        driver = recording.environment["nvidia_driver"]
+        driver = recording.environment.get("nvidia_driver")
         yield Check(
             f"GPU {gpu.index}", True, f"{gpu.name}, driver {driver}" if driver else gpu.name
         )
-        yield from _card(recording, gpu)
+        yield from _gpu_sensors(recording, gpu)
 
 
-def _card(recording: Recording, gpu: Gpu) -> Iterator[Check]:
+def _gpu_sensors(recording: Recording, gpu: Gpu) -> Iterator[Check]:
     absent = "this card or driver does not report it"
     power = f"{{}} of {show('_w', gpu.power_limit_w)}, {gpu.power_reading}"
     unlisted = (

@@ -16,8 +16,3 @@ class FileError(LLMProfError):
 def describe(error: BaseException) -> str:
     """Put an exception on one line, for a note."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")[:200]
-
-
-def is_interrupt(error: BaseException) -> bool:
-    # By name, so that a script's profile need not import asyncio.
-    return isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError"

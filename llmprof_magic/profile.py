@@ -8,26 +8,40 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from llmprof_magic.analysis import tables
-from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.findings import Finding, findings
 from llmprof_magic.analysis.forecast import forecast
-from llmprof_magic.analysis.memory import breakdown
+from llmprof_magic.analysis.memory import Breakdown, breakdown
 from llmprof_magic.analysis.notes import all_notes
-from llmprof_magic.capture.settings import checked_count
+from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.data import storage
+from llmprof_magic.data.recording import Recording, Status
+from llmprof_magic.display.output import mime_bundle
 from llmprof_magic.explanation import Explanation, explain
-from llmprof_magic.recording import storage
-from llmprof_magic.recording.model import Recording, Status
-from llmprof_magic.views import export
-from llmprof_magic.views.memory import Memory
-from llmprof_magic.views.replay import Replay
-from llmprof_magic.views.text import text_of
-from llmprof_magic.views.token_colours import MOST_TOKENS, ColouredText, coloured_text
+from llmprof_magic.options import checked_count
+from llmprof_magic.render import formats, html
+from llmprof_magic.render.memory import MemoryChart
+from llmprof_magic.render.replay import ReplayView
+from llmprof_magic.render.run_report import RunReport
+from llmprof_magic.render.text import text_of
+from llmprof_magic.render.token_colours import MOST_TOKENS, ColouredText, coloured_text
+from llmprof_magic.replay import Replay
 
 if TYPE_CHECKING:
     import pandas as pd
     from bokeh.models import Column
 
 _PLOT_POINTS = 20_000
+
+
+class Memory(dict[str, Any]):
+    """Sizes in bytes, by name. A notebook shows them as a stacked chart against the limit."""
+
+    def __init__(self, memory: Breakdown) -> None:
+        super().__init__(memory._asdict())
+        self._memory = memory
+
+    def _repr_html_(self) -> str:
+        return str(html.render("memory", memory=MemoryChart(self._memory)))
 
 
 class Profile:
@@ -47,6 +61,9 @@ class Profile:
     @cached_property
     def _analysis(self) -> Analysis:
         return Analysis(self._recording)
+
+    def _report(self) -> RunReport:
+        return RunReport(self._analysis)
 
     @property
     def label(self) -> str:
@@ -70,7 +87,12 @@ class Profile:
     @property
     def notes(self) -> list[str]:
         """Sentences on what could not be measured, and on what is only approximate."""
-        return all_notes(self._analysis)
+        return [note.message for note in all_notes(self._analysis)]
+
+    @property
+    def note_codes(self) -> list[str]:
+        """The code of each of `notes`. Test these in a program, as the wording may change."""
+        return [note.code for note in all_notes(self._analysis)]
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -128,7 +150,7 @@ class Profile:
         return findings(self._analysis)
 
     def forecast(self, batch_size: int, prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
-        """For another batch: exact `kv_cache_bytes`, estimated `peak_bytes`, and `fits`."""
+        """Forecast another batch: exact `kv_cache_bytes`, estimated `peak_bytes`, and `fits`."""
         counts = {
             "batch_size": batch_size,
             "prompt_tokens": prompt_tokens,
@@ -137,20 +159,20 @@ class Profile:
         return forecast(self._analysis, *(checked_count(*pair) for pair in counts.items()))
 
     def explain(self) -> Explanation:
-        """Whether memory, compute or overhead bounds this run, on a roofline.
+        """Say whether memory, compute or overhead bounds this run, on a roofline.
 
         The first call measures the device for a few seconds. That is saved with the profile.
         """
         return explain(self._analysis)
 
     def replay(self, tokenizer: Any = None, *, request: int | None = None) -> Replay:
-        """A slider through one row of `requests`, token by token."""
-        return Replay(self._analysis, request, tokenizer)
+        """Return a slider through one row of `requests`, token by token."""
+        return Replay(ReplayView(self._analysis, request, tokenizer))
 
     def show_tokens(
         self, tokenizer: Any = None, *, limit: int | None = MOST_TOKENS
     ) -> ColouredText:
-        """The generated text, coloured by each token's latency.
+        """Return the generated text, coloured by each token's latency.
 
         Args:
             tokenizer: One for all requests, or a mapping from model names to tokenizers. The
@@ -160,26 +182,23 @@ class Profile:
         return coloured_text(self._analysis, tokenizer, limit)
 
     def plot(self) -> Column:
-        """The chart as a Bokeh layout, with one figure per panel."""
-        from llmprof_magic.views.bokeh_chart import layout_of
-        from llmprof_magic.views.panels import chart_of
+        """Return the chart as a Bokeh layout, with one figure per panel."""
+        from llmprof_magic.render.bokeh import layout_of
 
-        return layout_of(chart_of(self._recording, _PLOT_POINTS))
+        return layout_of(self._report().plots(_PLOT_POINTS))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write .json (everything), .html, .png, .svg, .csv, .requests.csv or .trace.json.
 
         Returns the path. If saving fails, `FileError` is raised and an earlier file stays whole.
         """
-        return export.save(self._analysis, path)
+        return formats.save(self._report(), path)
 
     def __repr__(self) -> str:
-        return text_of(self._analysis)
+        return text_of(self._report().card())
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        from llmprof_magic.views.output import shown_value
-
-        return shown_value(self._analysis)
+        return mime_bundle(self._report())
 
 
 def recording_of(profile: Profile) -> Recording:

@@ -2,58 +2,30 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
-from types import TracebackType
+import contextlib
+from typing import Any
 
-from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.capture import interrupts, overhead, settings
-from llmprof_magic.capture.session import Session
+from llmprof_magic.collect import interrupts, overhead
+from llmprof_magic.collect.session import Session
+from llmprof_magic.comparison import report_of
+from llmprof_magic.data.journal import Journal
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.display.output import FIRST_REDRAW_S, Output, current_output
 from llmprof_magic.errors import LLMProfError
+from llmprof_magic.options import SamplingOptions, takes
 from llmprof_magic.profile import Profile
 from llmprof_magic.results import remember
-from llmprof_magic.views.output import FIRST_REDRAW_S, TextOutput, output_here
 
 
 class Profiler:
-    """Profile a `with` block, or what runs between `start()` and `stop()`.
+    """Profile a `with` block, or what runs between `start()` and `stop()`."""
 
-    Args:
-        label: The run's name in charts and tables. The default is the model's.
-        interval: Seconds between samples, from 0.005 to 60. GPUs are read at most every 0.05.
-        gpus: Indexes as nvidia-smi shows them. The default is those that the process can see.
-        pids: Other processes to watch with their children, such as a model server.
-        cpu_watts: The CPU's power at full load, for an estimate where there is no sensor.
-        keep_text: False keeps the generated tokens out of the result. Prompts are never kept.
-        reset_peaks: False leaves torch's and the system's peak counters alone; the peaks may
-            then be lower bounds.
-        live: Show the live chart and then the card in a notebook, or text at the end elsewhere.
-    """
-
-    def __init__(
-        self,
-        *,
-        label: str | None = None,
-        interval: float = settings.DEFAULT_INTERVAL_S,
-        gpus: int | Iterable[int] | None = None,
-        pids: int | Iterable[int] | None = None,
-        cpu_watts: float | None = None,
-        keep_text: bool = True,
-        reset_peaks: bool = True,
-        live: bool = False,
-    ) -> None:
-        self._settings = settings.checked(
-            label=label,
-            interval=interval,
-            gpus=gpus,
-            pids=pids,
-            cpu_watts=cpu_watts,
-            keep_text=keep_text,
-            reset_peaks=reset_peaks,
-        )
+    @takes(SamplingOptions)
+    def __init__(self, *, live: bool = False, **options: Any) -> None:
+        """With `live`, show the live chart and the card in a notebook, or text elsewhere."""
+        self._settings = SamplingOptions(**options)  # Pickles have it under this name.
         self._live = live
         self._session: Session | None = None
-        self._output: TextOutput | None = None
         self._result: Profile | None = None
 
     @property
@@ -67,81 +39,61 @@ class Profiler:
         """Open the measured window. A stopped profiler may be started again."""
         if self._session is not None:
             raise LLMProfError("This profiler is already running; make another to nest them.")
-        self._pid, self._output = os.getpid(), None
-        session = Session(self._settings)
+        journal = Journal()
+        output: Output | None = None
+
+        def show(session: Session) -> None:
+            if (live := output) and live.live:
+                with session.guard("The live chart"):
+                    live.open(session.snapshot())
+                    session.run_periodically(
+                        "live", FIRST_REDRAW_S, lambda: live.redraw(session.snapshot())
+                    )
+
+        def finish(recording: Recording) -> None:
+            self._session = None
+            recording.add_notes(output.notes if output else ())
+            with contextlib.closing(journal):
+                profile = self._result = Profile(recording)
+                remember(profile)
+            self._keep(profile)
+            if output:
+                with session.guard("Drawing the card"):
+                    output.close(report_of(profile))
+
+        session = Session(self._settings, journal, on_open=show, on_stop=finish)
         try:
             with interrupts.deferred():
-                with overhead.charged():
-                    self._prepare(session)
-                session.begin()
+                with overhead.charged(), session.guard("Preparing the display"):
+                    output = self._new_output()
+                session.start()
                 self._session = session
         except BaseException:
             self._session = None
-            session.release()
-            if self._output:
-                self._output.abandon()
+            session.cancel()
+            journal.close()
+            if output:
+                output.abandon()
             raise
         return self
 
-    def _prepare(self, session: Session) -> None:
-        output = None
-        with session.faults_noted("Preparing the display"):
-            output = self._new_output()
-        session.open()
-        if output is None:
-            return
-        self._output = output
-        with session.faults_noted("The live chart"):
-            output.open(session.recording)
-            if output.live:
-                session.watch(FIRST_REDRAW_S, lambda: output.redraw(session.so_far()))
+    def _new_output(self) -> Output | None:
+        return current_output(live=True) if self._live else None
 
-    def _new_output(self) -> TextOutput | None:
-        return output_here(live=True) if self._live else None
+    def _keep(self, profile: Profile) -> None:
+        """Store the result. It comes before the card, so that an interrupt there loses nothing."""
 
     def stop(self) -> Profile:
         """Close the measured window, and return the result."""
-        return self._finish(None)
+        if self._session is None:
+            raise LLMProfError("This profiler is not running; call start() first.")
+        self._session.stop()
+        return self.result
 
     def __enter__(self) -> Profiler:
         return self.start()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        # The block may have called `stop`, or be ending in a forked child.
-        if self._session is not None and os.getpid() == self._pid:
-            self._finish(error)
-
-    def _finish(self, error: BaseException | None) -> Profile:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
-        try:
-            with interrupts.deferred():
-                return self._close(error)
-        except KeyboardInterrupt:
-            if self._session is not None:  # It came before it could be deferred.
-                self._close(error)
-            raise
-
-    def _close(self, error: BaseException | None) -> Profile:
-        session, self._session = self._session, None
-        if session is None:
-            raise LLMProfError("This profiler is not running; call start() first.")
-        try:
-            session.end(error)
-        finally:
-            profile = self._result = Profile(session.recording)
-            remember(profile)
-            with overhead.charged():
-                self._keep(profile)
-                if self._output:
-                    with session.faults_noted("Drawing the card"):
-                        self._output.close(Analysis(session.recording))
-            self._output = None
-        return profile
-
-    def _keep(self, profile: Profile) -> None:
-        """Called before the card is drawn, so that an interrupt there loses nothing."""
+        if self._session:  # The block may have called `stop`.
+            self._session.__exit__(kind, error, traceback)

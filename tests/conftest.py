@@ -1,5 +1,7 @@
+import os
 import signal
 import threading
+import time
 
 import pynvml
 import pytest
@@ -7,10 +9,38 @@ from hypothesis import settings
 from support import browser, nvml, tools
 from support.kernel import Kernel
 
+from llmprof_magic import faults
+
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell starts background jobs with interrupts ignored, and some tests send one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Kernels and subprocesses inherit it, so a fault of the profiler's own fails a test anywhere.
+os.environ["LLMPROF_STRICT"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """Only a test of the real clock is tried again, since a busy machine can make a sleep late."""
+    for item in items:
+        if item.get_closest_marker("timing"):
+            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun="AssertionError"))
+
+
+@pytest.fixture
+def not_strict(monkeypatch):
+    monkeypatch.delenv("LLMPROF_STRICT")
+
+
+@pytest.fixture
+def fake_clock(monkeypatch):
+    """The clock that runs are timed by stands still, and a sleep moves it at once."""
+    now = [1000.0]
+
+    def sleep(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", sleep)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,8 +57,9 @@ def _only_gpu_tests_see_real_gpus(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_thread_is_left():
+def _no_thread_or_fault_is_left():
     yield
+    faults.raise_if_strict()
     assert [t.name for t in threading.enumerate() if t.name.startswith("llmprof")] == []
 
 

@@ -1,1 +1,1 @@
-"""Pure functions from a recording to figures, tables and notes."""
+"""Pure functions from a recording to metrics, tables and notes."""

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from llmprof_magic.analysis import sizes
-from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.memory import breakdown
+from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.sizes import Batch
+from llmprof_magic.data.model_info import Architecture, Cache
 from llmprof_magic.errors import LLMProfError
-from llmprof_magic.recording.anatomy import Cache, Shape
 
 
 def forecast(
     analysis: Analysis, batch_size: int, prompt_tokens: int, new_tokens: int
 ) -> dict[str, Any]:
-    """For the model and the way of decoding of the call that had the largest cache."""
+    """Forecast for the model and the way of decoding of the call that had the largest cache."""
     recording = analysis.recording
     calls = [call for call in recording.calls if call.cache and call.status == "ok"]
     call = max(calls, key=lambda call: call.cache.peak_bytes if call.cache else 0, default=None)
@@ -39,7 +39,7 @@ def forecast(
     # A run that ran out of memory has the peak of a call that never finished.
     if shape and memory.peak_bytes and not recording.out_of_memory:
         before = _working_bytes(shape, cache, measured, cache.reserved_tokens)
-        base = max(memory.peak_bytes - before, memory.parts.get("weights", 0))
+        base = max(memory.peak_bytes - before, memory.resident_weights_bytes)
         peak_bytes = base + _working_bytes(shape, cache, wanted, reserved)
     others = memory.other_processes_bytes or memory.unattributed_bytes or 0
     room = memory.limit_bytes and memory.limit_bytes - others
@@ -53,8 +53,8 @@ def forecast(
     }
 
 
-def _working_bytes(shape: Shape, cache: Cache, batch: Batch, reserved: int | None) -> int:
-    """What a call needs beyond the weights: the more of its first step and its last."""
+def _working_bytes(shape: Architecture, cache: Cache, batch: Batch, reserved: int | None) -> int:
+    """Return what a call needs beyond the weights: the more of its first step and its last."""
     first = sizes.cache_after(cache, batch._replace(new_tokens=1), reserved)
     last = sizes.cache_after(cache, batch, reserved)
     # An encoder has finished before the decoder's cache exists.

@@ -6,24 +6,25 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llmprof_magic.analysis.figures import Analysis
+from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.series import Series
-from llmprof_magic.recording.anatomy import Cache
-from llmprof_magic.recording.model import Recording
+from llmprof_magic.data.model_info import Cache
+from llmprof_magic.data.notes import Note
+from llmprof_magic.data.recording import Recording
 
 _ACCELERATORS = ("cuda", "mps", "xpu")
 
 
 class Breakdown(NamedTuple):
-    """At the peak. What is not known is None."""
+    """The parts of memory at the peak. What is not known is None."""
 
     device: str
     """"RAM" or "VRAM"."""
     weights_bytes: int | None
-    """On every device, and on disk."""
+    """The weights on every device, and on disk."""
     weights_by_device: dict[str, int]
     offloaded_bytes: int | None
-    """Those of the weights that are not in this memory."""
+    """The weights that are not in this memory."""
     kv_cache_bytes: int | None
     kv_bytes_per_token: int | None
     other_bytes: int | None
@@ -35,18 +36,8 @@ class Breakdown(NamedTuple):
     limit_bytes: int | None
 
     @property
-    def parts(self) -> dict[str, int]:
-        """Those that are known and not empty, to stack."""
-        known = self.weights_bytes is not None
-        parts = {
-            "weights": known and (self.weights_bytes or 0) - (self.offloaded_bytes or 0),
-            "KV cache": self.kv_cache_bytes,
-            "activations and the rest" if known else "this process": self.other_bytes,
-            "allocator slack": self.allocator_slack_bytes,
-            "other processes": self.other_processes_bytes,
-            "other processes and CUDA itself": self.unattributed_bytes,
-        }
-        return {name: size for name, size in parts.items() if size}
+    def resident_weights_bytes(self) -> int:
+        return (self.weights_bytes or 0) - (self.offloaded_bytes or 0)
 
 
 def breakdown(analysis: Analysis) -> Breakdown:
@@ -83,7 +74,7 @@ def _caches(recording: Recording) -> Iterator[Cache]:
 
 
 def _cache_peak(recording: Recording) -> int | None:
-    """Calls that ran at once are taken to have been at their largest together."""
+    """Return the caches' peak. Calls that overlap are taken to have been largest together."""
     changes = sorted(
         change
         for call in recording.calls
@@ -100,7 +91,7 @@ def _cache_peak(recording: Recording) -> int | None:
 def _on_host(analysis: Analysis, *, unified: bool) -> dict[str, Any]:
     recording = analysis.recording
     # An accelerator's share of unified memory is not all in the RSS, and cannot be added to it.
-    mps = Series.of(recording, "mps_driver_bytes").peak()
+    mps = analysis.series("mps_driver_bytes").peak()
     return {
         "peak_bytes": (mps and round(mps)) if unified else analysis.summary["ram_peak_bytes"],
         "allocator_slack_bytes": None,
@@ -111,30 +102,35 @@ def _on_host(analysis: Analysis, *, unified: bool) -> dict[str, Any]:
 
 
 def _on_gpus(analysis: Analysis) -> dict[str, Any]:
-    recording, cards = analysis.recording, analysis.gpu.cards
+    recording, gpus = analysis.recording, analysis.used_gpus
     allocated = recording.counters.torch_peak_bytes
     names = [name for name in recording.tracks if name.endswith("_torch")]
-    pools = Series.total([Series.of(recording, f"{name}_reserved_bytes") for name in names]).peak()
+    pools = Series.total([analysis.series(f"{name}_reserved_bytes") for name in names]).peak()
     reserved = allocated and max(allocated, round(pools or 0))
     listed, whole = (analysis.summary[f"vram_{key}_bytes"] for key in ("process_peak", "peak"))
     # The driver is sampled, and may have missed the moment that torch's counter caught.
     ours = max(round(listed or 0), reserved or 0) or None
     rest = None if whole is None or ours is None else max(round(whole) - ours, 0)
-    capacities = [card.gpu.vram_total_bytes for card in cards]
+    capacities = [each.gpu.vram_total_bytes for each in gpus]
     return {
         "peak_bytes": ours,
         "allocator_slack_bytes": reserved - allocated if reserved and allocated else None,
         "other_processes_bytes": rest if listed else None,
         "unattributed_bytes": None if listed else rest,
-        "limit_bytes": sum(filter(None, capacities)) if cards and all(capacities) else None,
+        "limit_bytes": sum(filter(None, capacities)) if gpus and all(capacities) else None,
     }
 
 
-def memory_unknowns(analysis: Analysis) -> Iterator[str]:
+def memory_unknowns(analysis: Analysis) -> Iterator[Note]:
     memory = breakdown(analysis)
     if memory.weights_bytes is None:
-        yield "No transformers model was seen, so memory is not split into weights and cache."
+        message = "No transformers model was seen, so memory is not split into weights and cache."
+        yield Note("no_weights_bytes", message)
     elif memory.other_bytes is None:
-        yield "Activations are unknown: the weights were not all resident, or the peak is unknown."
+        yield Note(
+            "no_other_bytes",
+            "Activations are unknown: the weights were not all resident, or the peak is unknown.",
+        )
     if memory.device == "RAM":
-        yield "Allocator slack is known only on CUDA; in RAM it is part of the rest."
+        message = "Allocator slack is known only on CUDA; in RAM it is part of the rest."
+        yield Note("no_allocator_slack_bytes", message)

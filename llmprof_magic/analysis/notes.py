@@ -1,29 +1,43 @@
-"""Sentences about how far a run's figures can be trusted, and why some are unknown."""
+"""Notes on how far a run's metrics can be trusted, and on why some are unknown."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
-from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.gpu import CardReadings
+from llmprof_magic.analysis.gpu import GpuReadings
 from llmprof_magic.analysis.memory import memory_unknowns
-from llmprof_magic.analysis.runs import run_caveats
+from llmprof_magic.analysis.repeats import run_caveats
+from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.series import stalls
-from llmprof_magic.analysis.token_notes import server_caveats, token_caveats, token_unknowns
-from llmprof_magic.recording.counters import SHORTEST_COUNTED_S
-from llmprof_magic.recording.metrics import QUANTITIES
-from llmprof_magic.recording.model import Recording
-from llmprof_magic.recording.units import listed, show
+from llmprof_magic.analysis.tokens import FEWEST_FOR_TAILS
+from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S, QUANTITIES
+from llmprof_magic.data.notes import Note
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.units import counted, listed, show
 
 _LARGE_DISAGREEMENT = 0.25
+_UNFINISHED = {
+    "error": "failed",
+    "interrupted": "interrupted",
+    "running": "still running at the end",
+    "closed": "closed early",
+    "retried": "retried",
+}
 
 
-def all_notes(analysis: Analysis) -> list[str]:
-    return [*missing_lines(analysis.recording), *caveats(analysis), *_unknowns(analysis)]
+def all_notes(analysis: Analysis) -> list[Note]:
+    return [
+        *missing_sensors(analysis.recording),
+        *caveats(analysis),
+        *_hardware_unknowns(analysis),
+        *_token_unknowns(analysis),
+        *memory_unknowns(analysis),
+    ]
 
 
-def missing_lines(recording: Recording) -> list[str]:
-    """One line for each reason why a panel is absent."""
+def missing_sensors(recording: Recording) -> list[Note]:
+    """Return one note for each reason why a panel is absent."""
     by_reason: dict[str, list[str]] = {}
     for quantity, title in QUANTITIES.items():
         if missing := recording.missing.get(quantity):
@@ -34,81 +48,153 @@ def missing_lines(recording: Recording) -> list[str]:
             elif quantity == "cpu_power":
                 reason += "; --cpu-watts W draws an estimate"
             by_reason.setdefault(reason, []).append(title)
-    return [f"No {listed(titles, 'or')}: {reason}." for reason, titles in by_reason.items()]
-
-
-def caveats(analysis: Analysis) -> list[str]:
-    """What a reader of the card must know about the figures on it."""
-    recording = analysis.recording
     return [
-        *recording.notes,
-        *run_caveats(analysis),
-        *token_caveats(analysis),
-        *server_caveats(analysis),
-        *_stall_note(recording),
-        *_gpu_notes(analysis),
+        Note("sensor_missing", f"No {listed(titles, 'or')}: {reason}.")
+        for reason, titles in by_reason.items()
     ]
 
 
-def _stall_note(recording: Recording) -> Iterator[str]:
+def caveats(analysis: Analysis) -> list[Note]:
+    """Return what a reader of the card must know about the figures on it."""
+    return [
+        *analysis.recording.coded_notes,
+        *run_caveats(analysis),
+        *_token_caveats(analysis),
+        *_output_caveats(analysis),
+        *_stall_caveat(analysis.recording),
+        *_gpu_caveats(analysis),
+    ]
+
+
+def _token_caveats(analysis: Analysis) -> Iterator[Note]:
+    tokens, models = analysis.tokens, analysis.recording.models
+    if cut := Counter(row.call.status for row in tokens.requests if row.call.status != "ok"):
+        what = listed([f"{counted(n, 'request')} {_UNFINISHED[end]}" for end, n in cut.items()])
+        rest = "left out of TTFT, TPOT and latency" if tokens.finished else "there is no latency"
+        yield Note("requests_unfinished", f"{what}: tokens so far are counted, but {rest}.")
+    names = [*dict.fromkeys(models[n].short_name for n in sorted({c.model for c in tokens.calls}))]
+    if len(names) > 1:
+        message = f"Token figures pool {listed(names)}; the table of requests tells them apart."
+        yield Note("models_pooled", message)
+    if any(call.timing == "launch" for call in tokens.calls):
+        message = "Steps on this device are timed by the host, and may be early by up to one step."
+        yield Note("timed_by_host", message)
+    if any(passes.timing == "launch" for passes in tokens.passes):
+        message = "Forward passes on this device have no latency: only their launch could be timed."
+        yield Note("timed_by_host", message)
+
+
+def _output_caveats(analysis: Analysis) -> Iterator[Note]:
+    """Yield the notes on engines of which only the output is seen."""
+    calls = [call for call in analysis.recording.calls if not call.engine.sees_steps]
+    if any(call.in_chunks for call in calls):
+        message = "Output is counted in chunks, which may hold more than one token."
+        if any(call.is_served for call in calls):
+            message += ' stream_options={"include_usage": True} asks a server for its counts.'
+        yield Note("counted_in_chunks", message)
+    if any(call.counted_as is None and call.status == "ok" for call in calls):
+        yield Note("no_usage", "Output tokens are unknown: an answer came with no usage figures.")
+    if any(not call.streamed for call in calls):
+        yield Note("not_streamed", "A call that is not streamed has no TTFT or TPOT.")
+    if any(call.origin == "remote" for call in calls):
+        yield Note(
+            "remote_server",
+            "The server is another machine: the hardware figures are not the cost of its tokens.",
+        )
+    elif not analysis.watched_the_engine:
+        yield Note(
+            "engine_unwatched",
+            "The engine was not watched, so its tokens have no energy. --pid adds a local server.",
+        )
+
+
+def _stall_caveat(recording: Recording) -> Iterator[Note]:
     if gaps := stalls(recording):
         start_s, end_s = max(gaps, key=lambda gap: gap[1] - gap[0])
         others = f" (the longest of {len(gaps)} gaps)" if len(gaps) > 1 else ""
-        yield (
+        yield Note(
+            "sampling_stalled",
             f"No samples from {start_s:.2f} to {end_s:.2f} s{others}: a call held the GIL, or the "
-            "machine was too busy. CPU time includes that stretch."
+            "machine was too busy. CPU time includes that stretch.",
         )
 
 
-def _gpu_notes(analysis: Analysis) -> Iterator[str]:
-    cards, wall_s = analysis.gpu.cards, analysis.recording.wall_s
-    if len(cards) < len(analysis.cards):
-        yield f"GPU totals cover {_names(cards)}, which this run used."
-    if averaged := [card for card in cards if card.gpu.power_reading == "averaged"]:
-        yield f"The driver may average the power of {_names(averaged)} over 1 s, hiding bursts."
-    energies = {card: card.energy(0.0, wall_s) for card in cards}
-    if unknown := [c for c, energy in energies.items() if c.power and energy.joules is None]:
-        yield f"Energy is unknown: {_names(unknown)} gave too few readings."
-    elif integrated := [c for c, energy in energies.items() if energy.method == "integrated"]:
-        if wall_s < SHORTEST_COUNTED_S:
-            yield "Under a second, GPU energy (integrated from power) and use are rough."
-        else:
-            yield f"Energy is integrated from power: no usable counter on {_names(integrated)}."
-    for card, (counted_j, integrated_j) in energies.items():
+def _gpu_caveats(analysis: Analysis) -> Iterator[Note]:
+    gpus = analysis.used_gpus
+    if len(gpus) < len(analysis.gpus):
+        yield Note("gpus_unused", f"GPU totals cover {_names(gpus)}, which this run used.")
+    if averaged := [each for each in gpus if each.gpu.power_reading == "averaged"]:
+        message = f"The driver may average the power of {_names(averaged)} over 1 s, hiding bursts."
+        yield Note("power_averaged", message)
+    if unknown := [gpu for gpu in gpus if gpu.power and gpu.energy.method is None]:
+        yield Note(
+            "no_gpu_energy_j", f"Energy is unknown: {_names(unknown)} gave too few readings."
+        )
+    elif integrated := [gpu for gpu in gpus if gpu.energy.method == "integrated"]:
+        message = f"Energy is integrated from power: no usable counter on {_names(integrated)}."
+        if analysis.recording.wall_s < MIN_COUNTER_INTERVAL_S:
+            message = "Under a second, GPU energy (integrated from power) and use are rough."
+        yield Note("energy_integrated", message)
+    for gpu in gpus:
+        counted_j, integrated_j = gpu.energy
         if counted_j and integrated_j and abs(integrated_j / counted_j - 1) > _LARGE_DISAGREEMENT:
-            yield (
-                f"The energy counter of {_names([card])} gives {show('_j', counted_j)}, which is "
-                f"reported; its power readings add up to {show('_j', integrated_j)}."
+            yield Note(
+                "energy_disagrees",
+                f"The energy counter of {_names([gpu])} gives {show('_j', counted_j)}, which is "
+                f"reported; its power readings add up to {show('_j', integrated_j)}.",
             )
-        share, reasons = card.throttling()
+        share, reasons = gpu.throttling()
         if reasons:
-            yield (
-                f"{_names([card])} was throttled ({listed(reasons)}) in "
-                f"{show('_pct', share)} of readings."
-            )
+            when = f"in {show('_pct', share)} of readings"
+            yield Note("throttled", f"{_names([gpu])} was throttled ({listed(reasons)}) {when}.")
 
 
-def _unknowns(analysis: Analysis) -> Iterator[str]:
-    """Why figures that the card leaves out are None."""
-    summary, cards = analysis.summary, analysis.gpu.cards
-    if cards and summary["vram_process_peak_bytes"] is None:
-        yield (
+def _hardware_unknowns(analysis: Analysis) -> Iterator[Note]:
+    """Yield why metrics that the card leaves out are None. The code is "no_" and their key."""
+    summary, gpus = analysis.summary, analysis.used_gpus
+    if gpus and summary["vram_process_peak_bytes"] is None:
+        yield Note(
+            "no_vram_process_peak_bytes",
             "Process VRAM is unknown: the driver lists no memory for our processes. They used "
-            "none, or this is a container, Windows or WSL."
+            "none, or this is a container, Windows or WSL.",
         )
-    if any(card.power and not card.gpu.power_limit_w for card in cards):
-        yield "The driver reports no power limit."
-    if any(card.util for card in cards) and summary["gpu_util_mean_pct"] is None:
-        yield "Mean GPU use is unknown: there were too few readings."
+    if any(each.power and not each.gpu.power_limit_w for each in gpus):
+        yield Note("no_power_limit_w", "The driver reports no power limit.")
+    if any(gpu.util for gpu in gpus) and summary["gpu_util_mean_pct"] is None:
+        yield Note("no_gpu_util_mean_pct", "Mean GPU use is unknown: there were too few readings.")
     if summary["torch_peak_bytes"] is None:
-        yield "torch held no CUDA memory, so it has no peak."
+        yield Note("no_torch_peak_bytes", "torch held no CUDA memory, so it has no peak.")
     if summary["children_ram_peak_bytes"] is None:
-        yield "No child process's memory was seen."
+        yield Note("no_children_ram_peak_bytes", "No child process's memory was seen.")
     if summary["cpu_energy_j"]:
-        yield "CPU energy is the whole sockets' and their memory's, other processes included."
-    yield from token_unknowns(analysis)
-    yield from memory_unknowns(analysis)
+        message = "CPU energy is the whole sockets' and their memory's, other processes included."
+        yield Note("energy_of_sockets", message)
 
 
-def _names(cards: list[CardReadings]) -> str:
-    return "GPU " + listed([str(card.gpu.index) for card in cards])
+def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
+    summary = analysis.summary
+    if summary["load_s"] is None:
+        yield Note("no_load_s", "No model was loaded with from_pretrained.")
+    if summary["requests"] is None:
+        yield Note("no_requests", "No transformers inference, openai call or stream was seen.")
+    elif not analysis.tokens.calls:
+        yield Note(
+            "no_output_tokens",
+            "Forward passes outside generate are steps; they have no requests or output tokens.",
+        )
+    else:
+        if summary["prompt_tokens"] is None and summary["output_tokens"]:
+            message = "Prompt tokens are unknown: an input was not text, or no count was given."
+            yield Note("no_prompt_tokens", message)
+        if summary["tpot_s"] is None:
+            yield Note("no_tpot_s", "TPOT and ITL need a request with at least two tokens.")
+        if summary["latency_p95_s"] is None:
+            message = f"The tails of TTFT and latency need {FEWEST_FOR_TAILS} finished requests."
+            yield Note("no_latency_p95_s", message)
+    phases = analysis.phase_rows
+    if any(row["gpu_energy_j"] and row["duration_s"] < MIN_COUNTER_INTERVAL_S for row in phases):
+        yield Note("energy_rough", "The energy of a phase shorter than a second is rough.")
+
+
+def _names(gpus: list[GpuReadings]) -> str:
+    return "GPU " + listed([str(each.gpu.index) for each in gpus])

@@ -8,12 +8,12 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from llmprof_magic.analysis import sizes
-from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.stretches import covered_s
+from llmprof_magic.analysis.intervals import covered_s
+from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.data.inference import Call
+from llmprof_magic.data.model_info import Architecture, Calibration, Model
+from llmprof_magic.data.units import show
 from llmprof_magic.errors import LLMProfError
-from llmprof_magic.recording.anatomy import Calibration, Shape
-from llmprof_magic.recording.inference import Call, Model
-from llmprof_magic.recording.units import show
 
 # Below this share of the nearer roof, most of a step's time goes to something else.
 OVERHEAD_BELOW_PCT = 40
@@ -30,8 +30,8 @@ class Work(NamedTuple):
     total_s: float
 
 
-class Placed(NamedTuple):
-    """A phase under the roof."""
+class RooflinePoint(NamedTuple):
+    """A phase's place under the roof."""
 
     name: str
     flops_per_byte: float
@@ -44,20 +44,38 @@ class Placed(NamedTuple):
     duration_s: float
 
 
-class Subject(NamedTuple):
+class Roofline(NamedTuple):
+    """A run's phases under a device's roof, with a verdict on the one that took longer."""
+
+    roof: Calibration
+    points: tuple[RooflinePoint, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def main(self) -> RooflinePoint:
+        return max(self.points, key=lambda point: point.duration_s)
+
+    @property
+    def verdict(self) -> str:
+        return _verdict_on(self.main)
+
+
+class Workload(NamedTuple):
+    """The calls that a roofline describes."""
+
     model: Model
     rows: int
     works: list[Work]
     share: float
-    """Of all generating time, in the calls that it stands for."""
+    """Their share of all generating time."""
 
 
-def subject_of(analysis: Analysis) -> Subject:
-    """The calls of one model and size that took longest. Raises if they cannot be modelled."""
+def workload_of(analysis: Analysis) -> Workload:
+    """Return the calls of one model and size that took longest; raise if they defy the model."""
     recording = analysis.recording
     groups: dict[tuple[int, int | None, int | None], list[Call]] = defaultdict(list)
     for call in recording.calls:
-        if call.step_ends_s and call.origin == "process":
+        if call.step_ends_s and call.engine.sees_sizes:
             groups[call.model, call.rows, call.width].append(call)
     if not groups:
         raise LLMProfError("it needs a generate call, and this run has none")
@@ -97,7 +115,7 @@ def subject_of(analysis: Analysis) -> Subject:
         _typical(of) for p in ("prefill", "decode") if (of := [w for w in works if w.phase == p])
     ]
     share = sum(call.duration_s for call in calls) / total_s
-    return Subject(model, calls[0].rows or 1, typical, share)
+    return Workload(model, calls[0].rows or 1, typical, share)
 
 
 def _typical(works: list[Work]) -> Work:
@@ -105,7 +123,7 @@ def _typical(works: list[Work]) -> Work:
     return middle._replace(total_s=sum(work.total_s for work in works))
 
 
-def _works(shape: Shape, call: Call) -> list[Work]:
+def _works(shape: Architecture, call: Call) -> list[Work]:
     batch, cache, ends_s = sizes.Batch.of(call), call.cache, call.step_ends_s
     assert batch
     assert cache
@@ -132,21 +150,21 @@ def _works(shape: Shape, call: Call) -> list[Work]:
     return [work for work in works if work.duration_s > 0]
 
 
-def place(subject: Subject, roof: Calibration) -> list[Placed]:
-    read_bytes = subject.model.shape.read_bytes if subject.model.shape else 0
+def roofline_of(workload: Workload, roof: Calibration) -> Roofline:
+    read_bytes = workload.model.shape.read_bytes if workload.model.shape else 0
     if read_bytes <= (roof.fast_cache_bytes or 0):
         raise LLMProfError(
             f"its {show('_bytes', read_bytes)} of weights fit in the processor's "
             f"{show('_bytes', roof.fast_cache_bytes)} cache, so the memory's bandwidth is no limit"
         )
-    placed = []
-    for phase, tokens, flops, moved_bytes, duration_s, total_s in subject.works:
+    points = []
+    for phase, tokens, flops, moved_bytes, duration_s, total_s in workload.works:
         mbu_pct = 100 * moved_bytes / duration_s / roof.bytes_per_s
         mfu_pct = 100 * flops / duration_s / roof.flops_per_s
         nearest_pct = max(mbu_pct, mfu_pct)
         bound = "memory" if mbu_pct >= mfu_pct else "compute"
-        placed.append(
-            Placed(
+        points.append(
+            RooflinePoint(
                 name=phase,
                 flops_per_byte=flops / moved_bytes,
                 flops_per_s=flops / duration_s,
@@ -158,10 +176,10 @@ def place(subject: Subject, roof: Calibration) -> list[Placed]:
                 duration_s=total_s,
             )
         )
-    return placed
+    return Roofline(roof, tuple(points), tuple(_notes_on(workload, points)))
 
 
-def verdict_on(phase: Placed) -> str:
+def _verdict_on(phase: RooflinePoint) -> str:
     best = show("tokens_per_s", phase.best_tokens_per_s)
     pace = f"{show('tokens_per_s', phase.tokens_per_s)} of a possible {best}"
     mbu, mfu = (
@@ -176,14 +194,15 @@ def verdict_on(phase: Placed) -> str:
     return f"{phase.name.capitalize()} is bound by {phase.bound}: {evidence} ({pace})."
 
 
-def notes_on(subject: Subject, placed: list[Placed]) -> list[str]:
+def _notes_on(workload: Workload, points: list[RooflinePoint]) -> list[str]:
     notes = []
-    if subject.share < 0.95:
+    if workload.share < 0.95:
         notes.append(
-            f"This describes the calls of {subject.model.short_name} at batch size {subject.rows} "
-            f"and one prompt length, which took {subject.share:.0%} of the generating time."
+            f"This describes the calls of {workload.model.short_name} at batch size "
+            f"{workload.rows} and one prompt length, which took {workload.share:.0%} of the "
+            "generating time."
         )
-    if any(max(phase.mbu_pct, phase.mfu_pct) > 105 for phase in placed):
+    if any(max(phase.mbu_pct, phase.mfu_pct) > 105 for phase in points):
         notes.append(
             "A phase is above its roof: the machine was busier during the calibration, or the "
             "model has faster kernels than a plain product in its dtype."

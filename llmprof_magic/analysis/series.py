@@ -7,25 +7,26 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from llmprof_magic.recording.model import Recording
-from llmprof_magic.recording.track import Floats
+from llmprof_magic.analysis.intervals import Intervals, plain
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.track import Floats
 
-# A mean is unknown once this share of its window has no reading near it.
+# A mean is unknown once this share of its interval has no reading near it.
 _MOST_UNSEEN = 0.25
 
 
 def gap_s(interval_s: float) -> float:
-    """Readings further apart than this have a gap between them, not just jitter."""
+    """Return how far apart two readings must be to have a gap between them, not just jitter."""
     return 2 * interval_s + 0.15
 
 
 def nearest(t_s: Floats, to_s: Floats) -> NDArray[np.intp]:
-    """For each time in `to_s`, the position of the closest one in `t_s`."""
+    """Return, for each time in `to_s`, the position of the closest one in `t_s`."""
     return np.searchsorted((t_s[1:] + t_s[:-1]) / 2, to_s)
 
 
 class Series:
-    """A column's successful readings. Windows cost a search, so thousands of spans are cheap."""
+    """A column's successful readings. Its plural methods give a value per interval, or NaN."""
 
     def __init__(self, t_s: Floats, values: Floats, interval_s: float) -> None:
         self.t_s = t_s
@@ -43,7 +44,7 @@ class Series:
 
     @classmethod
     def total(cls, parts: Sequence[Series]) -> Series:
-        """The sum at each instant. Cards are read in turn, so each is interpolated."""
+        """Return the sum at each instant. GPUs are read in turn, so each is interpolated."""
         parts = [part for part in parts if part]
         if len(parts) == 1:
             return parts[0]
@@ -59,77 +60,63 @@ class Series:
     def __bool__(self) -> bool:
         return len(self.t_s) > 0
 
-    def within(self, start_s: float, end_s: float) -> Floats:
-        first, last = self.t_s.searchsorted(start_s), self.t_s.searchsorted(end_s, "right")
-        return self.values[first:last]
+    def peak(self) -> float | None:
+        return float(self.values.max()) if self else None
 
-    def peak(self, start_s: float = -np.inf, end_s: float = np.inf) -> float | None:
-        values = self.within(start_s, end_s)
-        return float(values.max()) if len(values) else None
+    def mean(self, wall_s: float) -> float | None:
+        return plain("", float(self.means(Intervals.of_run(wall_s))[0]))
 
-    def peak_over(self, starts_s: Floats, ends_s: Floats) -> float | None:
-        """The highest reading inside any of these stretches, which are in order and apart."""
-        firsts, lasts = self.t_s.searchsorted(starts_s), self.t_s.searchsorted(ends_s, "right")
-        edges = np.column_stack([firsts, lasts])[firsts < lasts].ravel()
-        highs = np.maximum.reduceat(np.append(self.values, 0), edges)[::2]
-        return float(highs.max()) if len(highs) else None
+    def at(self, t_s: Floats) -> Floats:
+        return np.asarray(np.interp(t_s, self.t_s, self.values))
 
-    def gain_over(self, starts_s: Floats, ends_s: Floats, *, area: bool = False) -> float | None:
-        """A counter's advance in the stretches, or the area under a curve; None with wide gaps."""
+    def peaks(self, intervals: Intervals) -> Floats:
+        """Return the highest reading inside each interval."""
+        firsts, lasts = self._rows(*intervals.bounds)
+        padded = np.append(self.values[: lasts.max(initial=0)], np.nan)
+        # With the bounds in turn, every other result is that of an interval.
+        highs = np.maximum.reduceat(padded, np.column_stack([firsts, lasts]).ravel())[::2]
+        return np.where(firsts < lasts, highs, np.nan)
+
+    def means(self, intervals: Intervals) -> Floats:
+        """Return the mean over time in each interval, unless too little of it was seen."""
         if not self:
-            return None
+            return intervals.unknown()
+        starts_s, ends_s, durations_s = intervals.starts_s, intervals.ends_s, intervals.durations_s
+        seen_s = np.diff(np.interp([starts_s, ends_s], self.t_s, self._seen_s), axis=0)[0]
+        # One failed read at an edge is no reason to give up on a short interval.
+        slack_s = 0.2 * self._has_reading(starts_s - 0.2, ends_s + 0.2)
+        unknown = durations_s - seen_s > np.maximum(_MOST_UNSEEN * durations_s, slack_s)
+        # The edges alone say nothing of what happened between them.
+        unknown |= (durations_s > 1.0) & ~self._has_reading(starts_s + 1e-3, ends_s - 1e-3)
+        means = intervals.per_second(self._area_to(ends_s) - self._area_to(starts_s))
+        return np.where(durations_s > 0, np.where(unknown, np.nan, means), self.at(starts_s))
 
-        def gain(totals: Floats) -> float:
-            return float(
-                (np.interp(ends_s, self.t_s, totals) - np.interp(starts_s, self.t_s, totals)).sum()
-            )
-
-        if gain(self._seen_s) < (1 - _MOST_UNSEEN) * (ends_s - starts_s).sum():
-            return None
-        return gain(self._area if area else self.values)
-
-    def at(self, t_s: float) -> float:
-        return self._between(self.values, t_s)
-
-    def mean(self, start_s: float, end_s: float) -> float | None:
-        """The mean over time, or None where too little of the window was seen."""
+    def increases(self, intervals: Intervals) -> Floats:
+        """Return how far a running total advanced in each, if it was read near both edges."""
         if not self:
-            return None
-        duration_s = end_s - start_s
-        if duration_s <= 0:
-            return self.at(start_s)
-        seen_s = self._between(self._seen_s, end_s) - self._between(self._seen_s, start_s)
-        # One failed read at an edge is no reason to give up on a short window.
-        slack_s = 0.2 if len(self.within(start_s - 0.2, end_s + 0.2)) else 0.0
-        if duration_s - seen_s > max(_MOST_UNSEEN * duration_s, slack_s):
-            return None
-        if duration_s > 1.0 and not len(self.within(start_s + 1e-3, end_s - 1e-3)):
-            return None  # The edges alone say nothing of what happened between them.
-        return (self._area_to(end_s) - self._area_to(start_s)) / duration_s
+            return intervals.unknown()
+        starts_s, ends_s, durations_s = intervals.starts_s, intervals.ends_s, intervals.durations_s
+        firsts_s, lasts_s = np.maximum(starts_s, self.t_s[0]), np.minimum(ends_s, self.t_s[-1])
+        near_s = np.maximum(0.25, 0.1 * durations_s)
+        known = lasts_s > firsts_s
+        for edges_s in (starts_s, ends_s):
+            known &= self._has_reading(edges_s - near_s, edges_s + near_s)
+        # The rate where there are readings stands for the whole interval.
+        gains, rates = self.at(lasts_s) - self.at(firsts_s), intervals.unknown()
+        np.divide(gains, lasts_s - firsts_s, out=rates, where=known)
+        return np.where(durations_s > 0, rates * durations_s, 0.0)
 
-    def rise(self, start_s: float, end_s: float) -> float | None:
-        """How far a counter advanced, or None if it was not read near both edges."""
-        if not self:
-            return None
-        first_s, last_s = max(start_s, self.t_s[0]), min(end_s, self.t_s[-1])
-        distance_s = max(np.abs(self.t_s[self._around(t)] - t).min() for t in (start_s, end_s))
-        if last_s <= first_s or distance_s > max(0.25, 0.1 * (end_s - start_s)):
-            return None
-        return float((self.at(last_s) - self.at(first_s)) * (end_s - start_s) / (last_s - first_s))
+    def _rows(self, starts_s: Floats, ends_s: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        return self.t_s.searchsorted(starts_s), self.t_s.searchsorted(ends_s, "right")
 
-    def _around(self, t_s: float) -> slice:
-        row = int(self.t_s.searchsorted(t_s))
-        return slice(max(row - 1, 0), row + 1)
+    def _has_reading(self, starts_s: Floats, ends_s: Floats) -> NDArray[np.bool_]:
+        firsts, lasts = self._rows(starts_s, ends_s)
+        return firsts < lasts
 
-    def _between(self, values: Floats, t_s: float) -> float:
-        around = self._around(t_s)
-        return float(np.interp(t_s, self.t_s[around], values[around]))
-
-    def _area_to(self, t_s: float) -> float:
-        row = max(int(self.t_s.searchsorted(t_s, "right")) - 1, 0)
-        return float(
-            self._area[row] + (t_s - self.t_s[row]) * (self.values[row] + self.at(t_s)) / 2
-        )
+    def _area_to(self, t_s: Floats) -> Floats:
+        rows = (self.t_s.searchsorted(t_s, "right") - 1).clip(0)
+        rest = (t_s - self.t_s[rows]) * (self.values[rows] + self.at(t_s)) / 2
+        return np.asarray(self._area[rows] + rest)
 
 
 def _running_total(steps: Floats) -> Floats:
@@ -137,7 +124,7 @@ def _running_total(steps: Floats) -> Floats:
 
 
 def marked_peak(recording: Recording, name: str) -> tuple[float, float] | None:
-    """When `name`_bytes was highest and how high, counting its high-water mark."""
+    """Return when `name`_bytes was highest and how high, counting its high-water mark."""
     track = recording.track_of(f"{name}_mark_bytes")
     if track is None or f"{name}_bytes" not in track.names or not len(track):
         return None
@@ -153,12 +140,9 @@ def marked_peak(recording: Recording, name: str) -> tuple[float, float] | None:
 def power_estimate(
     recording: Recording, load: tuple[Floats, Floats] | None = None
 ) -> tuple[Floats, Floats] | None:
-    """Our share of the cores, times the user's figure for full load. `load` is our CPU curve."""
-    watts, cores, track = (
-        recording.cpu_watts,
-        recording.cpu_limit_cores,
-        recording.track_of("cpu_pct"),
-    )
+    """Return our share of the cores times the watts of full load. `load` is our CPU curve."""
+    watts, cores = recording.cpu_watts, recording.cpu_limit_cores
+    track = recording.track_of("cpu_pct")
     if not (watts and cores and track and "cpu_power" in recording.missing):
         return None
     t_s, load_pct = load or track.series("cpu_pct")
@@ -168,7 +152,7 @@ def power_estimate(
 
 
 def stalls(recording: Recording) -> list[tuple[float, float]]:
-    """The stretches in which the host's sampler could not run."""
+    """Return the intervals in which the host's sampler could not run."""
     track = recording.tracks.get("host")
     if track is None:
         return []

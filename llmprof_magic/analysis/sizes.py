@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from llmprof_magic.recording.anatomy import Cache, Shape
-from llmprof_magic.recording.inference import Call
+from llmprof_magic.data.inference import Call
+from llmprof_magic.data.model_info import Architecture, Cache
 
 
 class Batch(NamedTuple):
@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
 
 def cache_after(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -> int:
-    """Its bytes once the batch has its new tokens. The last has no entry: it is never read."""
+    """Return a cache's bytes after the new tokens. The last has no entry: it is never read."""
     rows, prompt, new = batch
     # The decoder of an encoder-decoder begins with its start token alone.
     held = reserved_tokens or (1 if cache.encoder_token_bytes else prompt) + new - 1
@@ -39,25 +39,25 @@ def cache_peak(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -
 
 
 def follows_formula(call: Call) -> bool:
-    """Whether `cache_peak` gives exactly what was measured. If not, it must not be relied on."""
+    """Return whether `cache_peak` gives exactly what was measured, and so can be relied on."""
     batch, cache = Batch.of(call), call.cache
     return bool(
         batch and cache and cache_peak(cache, batch, cache.reserved_tokens) == cache.peak_bytes
     )
 
 
-def prefill_bytes(shape: Shape, batch: Batch) -> int:
-    """An estimate of what one layer holds while it reads the prompts, and the logits."""
+def prefill_bytes(shape: Architecture, batch: Batch) -> int:
+    """Estimate what one layer holds while it reads the prompts, and the logits."""
     rows, prompt, _ = batch
     feed_forward = 4 * shape.feed_forward + 6 * shape.hidden
     scores = 3 * shape.heads * prompt + 8 * shape.hidden if shape.eager_attention else 0
     return rows * prompt * max(feed_forward, scores) * shape.element_bytes + _logits(shape, rows)
 
 
-def decode_bytes(shape: Shape, batch: Batch, cache_bytes: int) -> int:
-    """An estimate of what a decoding step holds: a layer's cache is copied as it grows."""
+def decode_bytes(shape: Architecture, batch: Batch, cache_bytes: int) -> int:
+    """Estimate what a decoding step holds: a layer's cache is copied as it grows."""
     return cache_bytes // max(shape.layers, 1) + _logits(shape, batch.rows)
 
 
-def _logits(shape: Shape, rows: int) -> int:
+def _logits(shape: Architecture, rows: int) -> int:
     return 3 * 4 * rows * shape.vocabulary  # As computed, as float32, and as processed.

@@ -13,15 +13,15 @@ import numpy as np
 
 
 class Estimate(NamedTuple):
-    """The bounds are None where there were too few runs."""
+    """A value with its 95% interval. The bounds are None where there were too few runs."""
 
     value: float
     low: float | None = None
     high: float | None = None
 
 
-def level(values: Sequence[float]) -> Estimate:
-    """The geometric mean of positive values."""
+def geometric_mean(values: Sequence[float]) -> Estimate:
+    """Return the geometric mean of positive values."""
     logs = np.log(values)
     if len(logs) < 2:
         return Estimate(values[0])
@@ -29,11 +29,11 @@ def level(values: Sequence[float]) -> Estimate:
 
 
 def ratio(values: Sequence[float], baseline: Sequence[float], *, paired: bool) -> Estimate:
-    """Paired runs were taken in the same round, so a drift of the machine cancels."""
+    """Return the ratio of two means. Paired runs share a round, so the machine's drift cancels."""
     if min(len(values), len(baseline)) < 2:
-        return Estimate(level(values).value / level(baseline).value)
+        return Estimate(geometric_mean(values).value / geometric_mean(baseline).value)
     if paired:
-        return level([a / b for a, b in zip(values, baseline, strict=False)])
+        return geometric_mean([a / b for a, b in zip(values, baseline, strict=False)])
     ours, theirs = np.log(values), np.log(baseline)
     parts = [(side.var(ddof=1) / len(side), len(side) - 1) for side in (ours, theirs)]
     variance = sum(part for part, _ in parts)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llmprof_magic.analysis.contrast import FIGURE_KEYS, RATIO_KEYS, Contrast
-from llmprof_magic.analysis.figures import REQUEST_KEYS, SPAN_KEYS, Analysis
-from llmprof_magic.analysis.gpu import CardReadings
-from llmprof_magic.analysis.runs import RUN_KEYS, run_rows
+from llmprof_magic.analysis.compare import RATIO_KEYS, ComparisonAnalysis
+from llmprof_magic.analysis.gpu import GpuReadings
+from llmprof_magic.analysis.repeats import RUN_KEYS, run_rows
+from llmprof_magic.analysis.run import REQUEST_KEYS, Analysis
 from llmprof_magic.analysis.series import nearest, power_estimate
-from llmprof_magic.recording.model import Gpu, Recording
-from llmprof_magic.recording.units import scale_for
+from llmprof_magic.data.recording import Gpu, Recording
+from llmprof_magic.data.units import unit_suffix
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,13 +21,8 @@ _FIRST = ["cpu_pct", "ram_bytes", "system_cpu_pct", "system_ram_bytes"]
 _STEP_KEYS = ["call", "phase", "start_s", "duration_s", "tokens", "output_tokens"]
 
 
-def is_curve(column: str) -> bool:
-    """Counters and marks serve the summary, and would mislead as curves."""
-    return not column.endswith(("_mark_bytes", "_energy_j", "children_cpu_s"))
-
-
 def samples(recording: Recording) -> pd.DataFrame:
-    """A row per host sample, with every other track's nearest reading, if one is near."""
+    """Return a row per host sample, with every other track's nearest reading, if one is near."""
     host = recording.tracks.get("host")
     t_s = host.times() if host else np.empty(0)
     columns = {"t_s": t_s} | {name: np.full(len(t_s), np.nan) for name in _FIRST}
@@ -38,7 +33,7 @@ def samples(recording: Recording) -> pd.DataFrame:
         rows = np.arange(len(t_s)) if track is host else nearest(times, t_s)
         near = np.abs(times[rows] - t_s) <= min(track.interval_s, 1.0)
         for name in track.names:
-            if is_curve(name):
+            if recording.kind_of(name) == "level":
                 columns[name] = np.where(near, track.series(name)[1][rows], np.nan)
     if estimate := power_estimate(recording):
         columns["cpu_power_estimate_w"] = estimate[1]
@@ -46,16 +41,16 @@ def samples(recording: Recording) -> pd.DataFrame:
 
 
 def gpus(analysis: Analysis) -> pd.DataFrame:
-    columns = list(CardReadings(analysis.recording, Gpu(-1, "", "")).row())
-    return _table([card.row() for card in analysis.cards], columns)
+    columns = list(GpuReadings(analysis.recording, Gpu(-1, "", "")).row())
+    return _table([each.row() for each in analysis.gpus], columns)
 
 
 def spans(analysis: Analysis) -> pd.DataFrame:
-    return _table(analysis.span_rows, ["name", "start_s", "duration_s", *SPAN_KEYS])
+    return _table(analysis.span_rows, ["name", "start_s", "duration_s", *analysis.hardware_keys])
 
 
 def phases(analysis: Analysis) -> pd.DataFrame:
-    return _table(analysis.phase_rows, ["name", "duration_s", *SPAN_KEYS])
+    return _table(analysis.phase_rows, ["name", "duration_s", *analysis.hardware_keys])
 
 
 def requests(analysis: Analysis) -> pd.DataFrame:
@@ -67,12 +62,12 @@ def runs(analysis: Analysis | None) -> pd.DataFrame:
     return _with_counts(_table(rows, list(RUN_KEYS))).rename_axis("run")
 
 
-def comparison(contrast: Contrast) -> pd.DataFrame:
+def comparison(analysis: ComparisonAnalysis) -> pd.DataFrame:
     import pandas as pd
 
-    table = pd.DataFrame(contrast.rows, columns=contrast.columns).set_index("label")
-    figures = [name for name in table.columns if name in FIGURE_KEYS or name in RATIO_KEYS]
-    return table.astype(dict.fromkeys(figures, float))
+    table = pd.DataFrame(analysis.rows, columns=analysis.columns).set_index("label")
+    metrics = [name for name in table.columns if name in (*analysis.metric_keys, *RATIO_KEYS)]
+    return table.astype(dict.fromkeys(metrics, float))
 
 
 def steps(analysis: Analysis) -> pd.DataFrame:
@@ -83,14 +78,14 @@ def steps(analysis: Analysis) -> pd.DataFrame:
 
 
 def _with_counts(table: pd.DataFrame) -> pd.DataFrame:
-    """Counts are integers, unless one is unknown and so NaN."""
+    """Make the counts integers, unless one is unknown and so NaN."""
     counts = [name for name in table.columns if name.endswith(("tokens", "requests", "calls"))]
     return table.astype({name: float if table[name].isna().any() else int for name in counts})
 
 
 def _table(rows: Any, columns: list[str]) -> pd.DataFrame:
-    """Columns with a unit are floats, so that an unknown is NaN even when all of them are."""
+    """Build a table. Columns with a unit are floats, so that an unknown is NaN even if all are."""
     import pandas as pd
 
     table = pd.DataFrame(rows, columns=columns)
-    return table.astype({name: float for name in columns if scale_for(name, 0)})
+    return table.astype({name: float for name in columns if unit_suffix(name)})

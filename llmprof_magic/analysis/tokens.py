@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmprof_magic.analysis.stretches import Stretch, covered_s, union
-from llmprof_magic.recording.inference import UNCOUNTED, Call, Passes, Request
-from llmprof_magic.recording.metrics import Figures
-from llmprof_magic.recording.track import Floats
+from llmprof_magic.analysis.intervals import Interval, covered_s, union
+from llmprof_magic.data.inference import UNCOUNTED, Call, Passes, Request
+from llmprof_magic.data.metrics import Metrics
+from llmprof_magic.data.track import Floats
 
 FEWEST_FOR_TAILS = 20
 
 
-class Timed(NamedTuple):
+class TimedRequest(NamedTuple):
     """A request with its times. They are None until it has a token, and TPOT until it has two."""
 
     call: Call
@@ -27,21 +27,21 @@ class Timed(NamedTuple):
     latency_s: float | None = None
 
 
-def timed(call: Call, request: Request) -> Timed:
+def timed(call: Call, request: Request) -> TimedRequest:
     count, ends_s = request.output_tokens, call.step_ends_s
-    if call.status == "retried" or (call.status == "error" and call.origin != "process"):
-        return Timed(call, request)  # Its times are those of a fault, or of waiting to try again.
+    if not call.has_times:
+        return TimedRequest(call, request)
     if not call.streamed or not count:
-        done = call.status == "ok" and call.origin != "process"
-        return Timed(call, request, latency_s=call.duration_s if done else None)
+        done = call.status == "ok" and not call.engine.sees_steps
+        return TimedRequest(call, request, latency_s=call.duration_s if done else None)
     # No beam is known to be the answer before the search has ended.
     last = -1 if call.method == "beam" else bisect.bisect_left(call.step_lengths, count)
     tpot_s = (ends_s[last] - ends_s[0]) / (count - 1) if count > 1 else None
-    return Timed(call, request, ends_s[0], tpot_s, ends_s[last])
+    return TimedRequest(call, request, ends_s[0], tpot_s, ends_s[last])
 
 
 def gained(call: Call) -> Floats:
-    """The output tokens that each step added, over all sequences."""
+    """Return the output tokens that each step added, over all sequences."""
     if len(call.requests) == 1:  # The usual case, and several times as quick.
         reached = np.minimum(call.step_lengths, call.requests[0].output_tokens, dtype=float)
         reached[1:] -= reached[:-1].copy()
@@ -54,13 +54,13 @@ def gained(call: Call) -> Floats:
 
 
 def prefilled(call: Call) -> int | None:
-    """The prompt tokens that the first step had to read."""
+    """Return the prompt tokens that the first step had to read."""
     prompts = total(request.prompt_tokens for request in call.requests)
     return prompts and prompts - sum(request.cached_tokens for request in call.requests)
 
 
 def total(counts: Iterable[int | None]) -> int | None:
-    """None unless all are known: a partial sum would be a wrong number."""
+    """Return the sum, or None unless all are known: a partial sum would be a wrong number."""
     known = list(counts)
     return None if not known or None in known else sum(filter(None, known))
 
@@ -75,16 +75,18 @@ def _rate(count: int | None, seconds: float) -> float | None:
 
 
 class Tokens:
+    """The requests and forward passes of a run, or of one repeat."""
+
     def __init__(self, calls: Sequence[Call], passes: Sequence[Passes]) -> None:
         self.calls = calls
         self.passes = passes
         self.requests = [timed(call, request) for call in calls for request in call.requests]
         self.finished = [row for row in self.requests if row.call.status == "ok"]
-        self.busy = union(Stretch(c.start_s, c.start_s + c.duration_s) for c in calls)
-        """When at least one request was running."""
+        self.busy = union(Interval(c.start_s, c.start_s + c.duration_s) for c in calls)
+        """The intervals in which at least one request was running."""
 
     @cached_property
-    def figures(self) -> Figures:
+    def metrics(self) -> Metrics:
         forward_calls = sum(len(passes.tokens) for passes in self.passes)
         if not self.calls and not forward_calls:
             return {}
@@ -93,16 +95,16 @@ class Tokens:
             "requests": len(self.requests),
             "forward_calls": forward_calls,
             "forward_latency_s": _percentile(durations_s, 50),
-            **(self._request_figures() if self.calls else {}),
+            **(self._request_metrics() if self.calls else {}),
         }
 
-    def _request_figures(self) -> Figures:
+    def _request_metrics(self) -> Metrics:
         finished, busy_s = self.finished, covered_s(self.busy)
         # An interrupted generation had a real first token and pace, but has no latency.
         paced = finished or self.requests
         stepped = list({id(r.call): r.call for r in self.requests if r.ttft_s is not None}.values())
         read = [call for call in stepped if prefilled(call) is not None]
-        prefill_s = covered_s(Stretch(c.start_s, c.start_s + c.step_ends_s[0]) for c in read)
+        prefill_s = covered_s(Interval(c.start_s, c.start_s + c.step_ends_s[0]) for c in read)
         gaps_s = np.concatenate([[], *(np.diff(call.step_ends_s) for call in stepped)])
         answered = [row for row in self.requests if row.call.status in ("ok", "retried")]
         output_tokens = sum(row.request.output_tokens for row in self.requests)
@@ -125,12 +127,12 @@ class Tokens:
 
     @cached_property
     def numbers(self) -> Any:
-        """Calls and then passes, each with its number in the order in which all of them began."""
+        """The rank by starting time of each call, and then of each pass."""
         starts_s = [[call.start_s for call in self.calls], *(p.start_s for p in self.passes)]
         return np.concatenate(starts_s).argsort(kind="stable").argsort()
 
     def step_blocks(self) -> Iterator[dict[str, Any]]:
-        """The columns of the table of steps, a block for each call and each set of passes."""
+        """Yield the columns of the table of steps: a block for each call and each set of passes."""
         for call, number in zip(self.calls, self.numbers, strict=False):
             if call.streamed and (count := len(call.step_ends_s)):
                 edges_s, new = np.concatenate([[0], call.step_ends_s]), gained(call)
@@ -146,8 +148,9 @@ class Tokens:
         first = len(self.calls)
         for passes in self.passes:
             tokens = np.array(passes.tokens, dtype=float)
+            rows, first = slice(first, first + len(tokens)), first + len(tokens)
             yield {
-                "call": self.numbers[first : (first := first + len(tokens))],
+                "call": self.numbers[rows],
                 "phase": ["forward"] * len(tokens),
                 "start_s": np.array(passes.start_s),
                 "duration_s": np.array(passes.duration_s),

@@ -6,65 +6,56 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
-from llmprof_magic.analysis.contrast import checked_metric
-from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.bench.plan import Plan
-from llmprof_magic.bench.schedule import Series, interleave
+from llmprof_magic.analysis.compare import checked_metric
+from llmprof_magic.bench.runner import TrialRunner, comparison_of, interleave, keeping, profile_of
 from llmprof_magic.bench.trial import Trial
-from llmprof_magic.capture import settings
-from llmprof_magic.comparison import Comparison, contrast_of
+from llmprof_magic.collect.sensors import all_metrics
+from llmprof_magic.comparison import Comparison
+from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.journal import Journal
+from llmprof_magic.display.progress import current_progress
 from llmprof_magic.errors import OptionError
-from llmprof_magic.profile import Profile, recording_of
-from llmprof_magic.recording.lineup import Lineup
-from llmprof_magic.results import history, remember
-from llmprof_magic.views.progress import Progress, progress_here
+from llmprof_magic.options import RepeatOptions, SamplingOptions, refuse_unknown, takes
+from llmprof_magic.profile import Profile
+from llmprof_magic.results import history
 
 
+@takes(RepeatOptions, SamplingOptions)
 def benchmark(
-    fn: Callable[[], object],
-    *,
-    repeat: int | None = None,
-    warmup: int = 1,
-    duration: float | None = None,
-    threads: int = 1,
-    progress: bool = True,
-    live: bool = False,
-    **sampling: Any,
+    fn: Callable[[], object], *, progress: bool = True, live: bool = False, **options: Any
 ) -> Profile:
     """Profile repeated calls of `fn`. If one raises, so does this; `history()` has the profile.
 
+    With no `repeat` there are 5 measured runs, or as many as `duration` takes.
+
     Args:
-        repeat: Measured runs. The default is 5, or as many as `duration` takes.
-        warmup: Runs before them, which stay out of the figures.
-        duration: Go on until the measured runs have taken this many seconds.
-        threads: Call `fn` on this many threads at once; a run ends when all have returned.
         progress: Show the progress and the time left, in a notebook or on a terminal.
         live: Also show the chart between runs, and the card at the end.
-        sampling: As for `Profiler`: `label`, `interval`, `gpus` and so on.
     """
     __tracebackhide__ = True
-    plan = Plan.checked(repeat, warmup, duration, threads)
-    trial = Trial(_checked_function(fn), settings.checked(**sampling), plan)
-    results: list[Profile] = []
-    with interrupt_explained():
-        measure(trial, progress_here(progress, live=live, card=live), results.append)
+    refuse_unknown(options, RepeatOptions, SamplingOptions)
+    plan, journal = RepeatOptions.pick(options), Journal()
+    trial = Trial(_checked_function(fn), SamplingOptions.pick(options), plan, journal)
+    shown, results = current_progress(progress, live=live, card=live), list[Profile]()
+    with (
+        interrupt_explained(),
+        keeping(lambda: profile_of(trial), shown, results.append),
+        contextlib.closing(journal),
+    ):
+        TrialRunner(shown).run(trial)
     return results[0]
 
 
+@takes(RepeatOptions, SamplingOptions)
 def benchmark_each(
     candidates: Mapping[str, Callable[[], object]],
     *,
-    repeat: int | None = None,
-    warmup: int = 1,
-    duration: float | None = None,
-    threads: int = 1,
     metric: str | None = None,
     progress: bool = True,
     live: bool = False,
-    **sampling: Any,
+    **options: Any,
 ) -> Comparison:
     """Compare functions, by label. Their runs take turns (ABBA), and the intervals are paired.
 
@@ -73,17 +64,22 @@ def benchmark_each(
     """
     if not isinstance(candidates, Mapping) or not candidates:
         raise OptionError("benchmark_each needs a mapping from labels to functions.")
-    plan, shared = Plan.checked(repeat, warmup, duration, threads), settings.checked(**sampling)
-    lineup = Lineup([], shared.label or "Comparison", checked_metric(metric))
-    trials = {}
+    refuse_unknown(options, RepeatOptions, SamplingOptions)
+    plan, sampling = RepeatOptions.pick(options), SamplingOptions.pick(options)
+    data = ComparisonData([], sampling.label or "Comparison", checked_metric(metric, all_metrics()))
+    trials, journals = {}, contextlib.ExitStack()
     for key, fn in candidates.items():
         if (label := str(key)) in trials:
             raise OptionError(f"Two functions have the label {label!r}.")
-        own = replace(shared, label=settings.checked_label(label))
-        trials[label] = Trial(_checked_function(fn), own, plan)
-    shown, results = progress_here(progress, card=live), list[Comparison]()
-    with interrupt_explained(), collecting(lambda: lineup, shown, results.append):
-        interleave(trials, shown, lineup)
+        journal = journals.enter_context(contextlib.closing(Journal()))
+        trials[label] = Trial(_checked_function(fn), sampling.replace(label=label), plan, journal)
+    shown, results = current_progress(progress, card=live), list[Comparison]()
+    with (
+        interrupt_explained(),
+        keeping(lambda: comparison_of(data), shown, results.append),
+        journals,
+    ):
+        interleave(trials, shown, data)
     return results[0]
 
 
@@ -100,44 +96,9 @@ def _checked_function(fn: object) -> Callable[[], object]:
     return fn
 
 
-def measure(trial: Trial, progress: Progress, keep: Callable[[Profile], None]) -> None:
-    """Run one trial. However it ends, its profile is kept before the card is drawn."""
-    __tracebackhide__ = True
-    profile = None
-    try:
-        Series(progress).run(trial)
-    finally:
-        try:
-            if trial.started:
-                profile = Profile(trial.recording())
-                remember(profile)
-                keep(profile)
-        finally:
-            progress.close(Analysis(recording_of(profile)) if profile else None)
-
-
-@contextlib.contextmanager
-def collecting(
-    lineup_of: Callable[[], Lineup], progress: Progress, keep: Callable[[Comparison], None]
-) -> Iterator[None]:
-    """However the block ends, the rows that have finished are kept."""
-    __tracebackhide__ = True
-    comparison = None
-    try:
-        yield
-    finally:
-        try:
-            if (lineup := lineup_of()).rows:
-                comparison = Comparison(lineup)
-                remember(comparison)
-                keep(comparison)
-        finally:
-            progress.close(contrast_of(comparison) if comparison else None)
-
-
 @contextlib.contextmanager
 def interrupt_explained() -> Iterator[None]:
-    """A call that is interrupted returns nothing, so say where its result went."""
+    """Say where the result went if the call is interrupted, and so returns nothing."""
     before = history()[-1:]
     try:
         yield

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from llmprof_magic.data.units import listed
 from llmprof_magic.errors import FileError
-from llmprof_magic.recording.units import listed
 
 NOT_BLANK = re.compile(r"\S")
 _USUAL_NAMES = ("prompt", "text", "input", "input text", "question", "sentence", "instruction")
@@ -35,7 +35,7 @@ def _matches(names: Sequence[str], column: str | None) -> list[int]:
 
 
 def position_of(names: Sequence[str], column: str | None) -> int:
-    """Of the one name that is `column`, or else a usual name for prompts, in any letter case."""
+    """Return the position of `column`, or else of a usual name for prompts, in any letter case."""
     found = _matches(names, column)
     if len(found) == 1:
         return found[0]

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from llmprof_magic.bench import prompt_tables
+from llmprof_magic.data.files import users_path
+from llmprof_magic.data.notes import Note
+from llmprof_magic.data.units import MIB
 from llmprof_magic.errors import FileError
-from llmprof_magic.recording.files import users_path
-from llmprof_magic.recording.units import MIB
 
 MOST_BYTES = 256 * MIB
 _WIDE = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
@@ -21,7 +22,7 @@ _WINDOWS = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp932",
 
 class PromptFile(NamedTuple):
     prompts: list[str]
-    notes: list[str]
+    notes: list[Note]
 
 
 def read_prompts(
@@ -31,7 +32,7 @@ def read_prompts(
     limit: int | None = None,
     encoding: str | None = None,
 ) -> PromptFile:
-    """Raises `FileError` with the cause, and never guesses between two columns."""
+    """Read a file of prompts, or raise `FileError`. It never guesses between two columns."""
     file = users_path(path)
     try:
         with file.open("rb") as opened:
@@ -50,7 +51,7 @@ def read_prompts(
         raise FileError(f"Cannot read {file.name}: {error}.") from None
 
 
-def _decoded(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
+def _decoded(content: bytes, encoding: str | None) -> tuple[str, list[Note]]:
     if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
         raise FileError("it is a workbook or an archive, not text; save it as CSV")
     name = encoding or _encoding_of(content)
@@ -61,7 +62,8 @@ def _decoded(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
     except UnicodeError as error:
         raise FileError(f"it is not valid {name} ({error}); name another with --encoding") from None
     guess = f"The prompts were read as {name}, which is a guess; --encoding names another."
-    return text.lstrip("\ufeff").rstrip("\x1a"), [] if encoding or "utf" in name else [guess]
+    notes = [] if encoding or "utf" in name else [Note("encoding_guessed", guess)]
+    return text.lstrip("\ufeff").rstrip("\x1a"), notes
 
 
 def _encoding_of(content: bytes) -> str:
@@ -91,7 +93,7 @@ def _prompts_in(text: str, suffix: str, column: str | None) -> Iterator[str]:
 
 
 def _from_json(text: str, column: str | None) -> Iterator[str]:
-    """One value after another, on as many lines as each takes; a list gives its items."""
+    """Yield one value after another, on as many lines as each takes; a list gives its items."""
     decoder, end = json.JSONDecoder(), 0
     while start := prompt_tables.NOT_BLANK.search(text, end):
         try:

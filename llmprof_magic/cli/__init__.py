@@ -9,21 +9,21 @@ import sys
 from collections.abc import Sequence
 
 from llmprof_magic import doctor
-from llmprof_magic.arguments import Parser
-from llmprof_magic.cli import bench, report, script
+from llmprof_magic.cli import bench, report, run
+from llmprof_magic.data.units import printable
 from llmprof_magic.errors import LLMProfError
+from llmprof_magic.options import Parser
 from llmprof_magic.version import __version__
-from llmprof_magic.views.headline import printable
 
 WRONG_CALL, INTERRUPTED = 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 0, 1 for a run that failed, and 2 for a wrong call."""
+    """Run a command. The exit status is 0, 1 for a run that failed, and 2 for a wrong call."""
     parser = Parser(prog="llmprof", description="Profile language-model inference.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("bench", bench), ("run", script), ("report", report)):
+    for name, module in (("bench", bench), ("run", run), ("report", report)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_options(command)
         command.set_defaults(act=module.act)

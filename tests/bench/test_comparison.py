@@ -8,8 +8,8 @@ from support.models import prompts, tiny
 from support.recordings import MARKUP, assert_same, noisy_profile, timed_profile
 
 from llmprof_magic import Comparison, FileError, OptionError, benchmark, compare, load
-from llmprof_magic.comparison import contrast_of
-from llmprof_magic.views.comparison.card import bundle_of
+from llmprof_magic.comparison import report_of
+from llmprof_magic.display.card import bundle_of
 
 
 def generating(seed=0, prompt=5, new=4, label="run", dtype=None):
@@ -112,4 +112,4 @@ def test_the_plot_has_bars_fronts_and_timelines(comparison):
 
 def test_the_card_of_many_long_rows_fits_its_budget():
     comparison = compare(*[noisy_profile(samples=5000, label="x" * 100)] * 60)
-    assert len(json.dumps(bundle_of(contrast_of(comparison)))) < 150_000
+    assert len(json.dumps(bundle_of(report_of(comparison)))) < 150_000

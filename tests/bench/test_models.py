@@ -11,7 +11,7 @@ from support.models import DISTILGPT2, FLAN_T5, SMOLLM, Fatal, saved_tiny
 
 from llmprof_magic import OptionError, compare_models
 
-pytestmark = [pytest.mark.computing, pytest.mark.model, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.model, pytest.mark.timeout(900)]
 BRIEF = {"repeat": 1, "warmup": 0, "max_new_tokens": 3}
 
 

@@ -6,8 +6,7 @@ from scipy import stats
 from support.recordings import timed_profile
 
 from llmprof_magic import compare
-from llmprof_magic.analysis.contrast import pareto_front
-from llmprof_magic.comparison import contrast_of
+from llmprof_magic.analysis.compare import pareto_front
 
 
 def verdicts(factor, *, runs, paired, noise=(0.03, 0.03), drift=0.0):
@@ -18,8 +17,8 @@ def verdicts(factor, *, runs, paired, noise=(0.03, 0.03), drift=0.0):
             timed_profile(scale * machine * (1 + spread * random.standard_normal(runs)), paired)
             for scale, spread in zip((1, factor), noise, strict=True)
         ]
-        contrast = contrast_of(compare(*pair))
-        found.append(contrast.verdict(contrast.entries[1]))
+        analysis = compare(*pair)._analysis  # A thousand tables would take too long.
+        found.append(analysis.verdict(analysis.entries[1]))
     return found
 
 

@@ -14,9 +14,9 @@ import torch
 import transformers
 
 from llmprof_magic import Profiler
-from llmprof_magic.capture.hooks.huggingface.generation import _watched_type
+from llmprof_magic.collect.engines.transformers.generation import _watched_type
 
-STEPS, ROUNDS, TARGET_PCT = 100, 7, 0.1
+STEPS, ROUNDS = 100, 7
 POINTS = [
     (transformers.PreTrainedModel, "__call__"),
     (transformers.GenerationMixin, "_has_unfinished_sequences"),
@@ -69,7 +69,7 @@ def main():
     step_ns = statistics.median(control[1] for _, control in rounds)
     print(
         f"Token hooks {hook_ns / 1e3:.1f} µs, step {step_ns / 1e6:.1f} ms: "
-        f"{100 * hook_ns / step_ns:.3f}% (target {TARGET_PCT}%)"
+        f"{100 * hook_ns / step_ns:.3f}%"
     )
 
 

@@ -60,9 +60,9 @@ def test_the_interval_sets_the_pace_of_samples(kernel):
 
 
 def test_a_live_cell_sends_frames_and_leaves_only_a_card(kernel):
-    cell = kernel.ok("%%llmprof\ntime.sleep(2)")
+    cell = kernel.ok("%%llmprof\ntime.sleep(2.5)")
     assert WIDGET in cell.of("display_data")[0]["data"]
-    assert len(cell.frames) >= 2
+    assert len(cell.frames[0]["panels"]["ram"]["lines"]["data"]["t_s"][0]) > 1
     (card,) = cell.displays
     assert set(card) == {"text/html", "image/png", "text/plain"}
 

@@ -27,7 +27,7 @@ def read(tmp_path):
 def test_encodings_and_line_ends(read, encoding, newline):
     prompts, notes = read("p.csv", TABLE.replace("\n", newline).encode(encoding))
     assert prompts == TEXTS
-    assert ["cp1252" in note for note in notes] == [True] * (encoding == "cp1252")
+    assert ["cp1252" in note.message for note in notes] == [True] * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(

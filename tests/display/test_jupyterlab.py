@@ -138,13 +138,13 @@ def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
     # Two of each kind are kept for the next chart.
     titles = f"async () => ({BOKEH}).documents.map((doc) => doc.roots()[0].title.text.slice(0, 3))"
     until(lambda: page.evaluate(titles).count("RAM") == 2)
-    until(lambda: page.evaluate(DOCUMENTS) <= 6)  # With CPU's two, and the rehearsal's other kinds.
+    until(lambda: page.evaluate(DOCUMENTS) <= 6)  # With CPU's two, and the other prewarmed kinds.
 
 
 def test_a_live_chart_and_its_card_use_panels_that_were_built_before_the_run(lab, page):
     notebook = lab.new(
         page,
-        f"{using(0)}\nfrom llmprof_magic.views import widget\nwidget.prepare_page()",
+        f"{using(0)}\nfrom llmprof_magic.display import widget\nwidget.prewarm_page()",
         HELD.format(""),
     )
     notebook.command("notebook:run-cell-and-select-next")

@@ -10,7 +10,7 @@ from support import nvml, tools
 from support.loads import GIB
 
 from llmprof_magic import Profiler
-from llmprof_magic.capture.samplers import base
+from llmprof_magic.collect import sampler
 
 
 def run(seconds=0.0, **options):
@@ -76,7 +76,11 @@ def test_a_card_lost_half_way_has_no_energy_figure(sim):
     assert any("Energy is unknown" in note for note in profiler.result.notes)
 
 
-@pytest.mark.parametrize(("pid", "used"), [(4_000_000, GIB), (os.getpid(), nvml.NOT_AVAILABLE)])
+@pytest.mark.parametrize(
+    ("pid", "used"),
+    [(4_000_000, GIB), (os.getpid(), nvml.NOT_AVAILABLE)],
+    ids=["container", "Windows"],
+)
 def test_process_vram_is_unknown_in_containers_and_on_windows(sim, pid, used):
     sim.process(pid, used)
     result = run()
@@ -120,7 +124,7 @@ def test_a_garbled_name_costs_only_the_name(sim):
 
 
 def test_a_hung_driver_is_left_behind_while_the_host_goes_on(sim, monkeypatch):
-    monkeypatch.setattr(base, "CLOSE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(sampler, "CLOSE_TIMEOUT_S", 0.2)
     with Profiler() as profiler:
         sim.fail("Utilization", nvml.UNKNOWN, delay_s=2)
         time.sleep(0.6)

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from support.loads import burn
 
-from llmprof_magic import Profiler, span
+from llmprof_magic import Profiler, benchmark, span
 
 CHILD = "import time\nwhile time.process_time() < {}: pass"
 
@@ -66,18 +67,39 @@ def test_children_count_whether_or_not_a_sample_saw_them(each_s):
     assert profiler.result.summary["cpu_s"] == pytest.approx(0.65, abs=0.1)
 
 
+@pytest.fixture(params=[False, True], ids=["no other child", "beside an idle child"])
+def _perhaps_an_idle_child(request):
+    """Many kernels have one, such as multiprocessing's resource tracker."""
+    with contextlib.ExitStack() as stack:
+        if request.param:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            command = [sys.executable, "-S", "-c", "print(flush=True); open(0).read()"]
+            stack.enter_context(subprocess.Popen(command, **pipes)).stdout.readline()
+        yield
+
+
+@pytest.mark.usefixtures("_perhaps_an_idle_child")
 @pytest.mark.parametrize("interval", [0.1, 60])
 def test_a_child_that_starts_late_is_counted_in_its_own_span(interval):
     with Profiler(interval=interval) as profiler:
-        with span("alone"):
-            time.sleep(0.4)
-        time.sleep(0.7)
+        with span("before"):
+            time.sleep(0.3)
         with span("with a child"):
             subprocess.run([sys.executable, "-S", "-c", CHILD.format(0.8)], check=True)
-    alone_s, _ = profiler.result.spans.cpu_s
-    assert alone_s < 0.02
+        with span("after"):
+            time.sleep(0.3)
+    before_s, during_s, after_s = profiler.result.spans.cpu_s
+    assert max(before_s, after_s) < 0.02
+    assert during_s == pytest.approx(0.8, abs=0.05)
     assert profiler.result.summary["cpu_s"] == pytest.approx(0.8, abs=0.1)
     assert profiler.result.summary["children_ram_peak_bytes"] > 0
+
+
+def test_a_childs_time_is_in_the_repeat_that_started_it():
+    child = [sys.executable, "-S", "-c", CHILD.format(0.2)]
+    steps = iter([lambda: time.sleep(0.1), lambda: subprocess.run(child), lambda: time.sleep(0.1)])
+    runs = benchmark(lambda: next(steps)(), repeat=3, warmup=0, interval=60).runs
+    assert list(runs.cpu_s) == pytest.approx([0, 0.2, 0], abs=0.03)
 
 
 def test_a_childs_time_before_the_window_is_left_out():

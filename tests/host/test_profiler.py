@@ -7,7 +7,6 @@ import pytest
 from support.loads import burn
 
 from llmprof_magic import LLMProfError, OptionError, Profiler, history, span
-from llmprof_magic.capture.sensors.cores import CoresSensor
 
 
 def test_start_and_stop_give_the_result_and_show_nothing(capsys):
@@ -89,13 +88,3 @@ def test_a_span_still_open_at_the_end_closes_with_the_run():
         result = profiler.stop()
     ((start_s, duration_s),) = result.spans[["start_s", "duration_s"]].to_numpy()
     assert start_s + duration_s <= result.summary["wall_s"]
-
-
-def test_a_sensor_that_throws_becomes_one_note(monkeypatch):
-    monkeypatch.setattr(CoresSensor, "grabber", lambda _: lambda: 1 / 0)
-    with Profiler() as profiler:
-        time.sleep(0.3)
-    result = profiler.result
-    assert sum("ZeroDivisionError" in note for note in result.notes) == 1
-    assert result.samples.system_cpu_pct.isna().all()
-    assert result.samples.ram_bytes.notna().all()

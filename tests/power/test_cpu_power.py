@@ -8,7 +8,7 @@ from support.loads import burn
 from support.models import on_each_pass, prompts, tiny
 
 from llmprof_magic import OptionError, Profiler, doctor
-from llmprof_magic.capture import procfs
+from llmprof_magic.collect import procfs
 
 RANGE_UJ = 100_000_000
 ZONES = {
@@ -81,7 +81,7 @@ def test_without_permission_there_is_one_note_and_the_doctor_has_the_remedy(monk
     opened = procfs.io.FileIO
 
     def as_a_user(path):
-        if path.endswith("energy_uj"):
+        if path.name == "energy_uj":
             raise PermissionError
         return opened(path)
 

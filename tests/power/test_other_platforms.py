@@ -12,8 +12,8 @@ from support.loads import GIB
 from support.tools import clean_environment
 
 from llmprof_magic import OptionError, Profiler, doctor
-from llmprof_magic.capture.activity import running
-from llmprof_magic.recording.inference import Model
+from llmprof_magic.collect.recorder import running
+from llmprof_magic.data.model_info import Model
 
 
 def unsupported(*_):
@@ -99,7 +99,7 @@ def test_apple_power_and_mps_memory(monkeypatch):
     monkeypatch.setitem(sys.modules, "zeus_apple_silicon", library)
     monkeypatch.setitem(sys.modules, "torch.mps", mps)
     with Profiler() as profiler:
-        running()[0].number_of(Model("m", "float16", "mps:0"))
+        running()[0].model_index(Model("m", "float16", "mps:0"))
         time.sleep(1.1)
     summary, samples = profiler.result.summary, profiler.result.samples
     assert summary["gpu_power_mean_w"] == pytest.approx(20, rel=0.02)
@@ -123,7 +123,7 @@ for name in ("pread", "fork", "register_at_fork", "waitid", "getuid", "killpg"):
     delattr(os, name)
 sys.modules.update(resource=None, fcntl=None, pwd=None)
 import llmprof_magic
-from llmprof_magic.capture import procfs
+from llmprof_magic.collect import procfs
 procfs.ROOT, sys.platform = pathlib.Path("nowhere"), "win32"
 with llmprof_magic.Profiler() as profiler:
     list(llmprof_magic.stream(time.sleep(0.2) or "a" for _ in range(7)))

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.tools import ROOT, clean_environment, program
 
-pytestmark = [pytest.mark.computing, pytest.mark.install, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
 PROGRAM = """
 import importlib.util, sys
@@ -18,7 +18,7 @@ shell = InteractiveShell.instance()
 shell.run_cell("%load_ext llmprof_magic").raise_error()
 shell.run_cell("%%llmprof run --save r.html --save r.csv --save r.json\\npass").raise_error()
 
-import llmprof_magic.views.widget
+import llmprof_magic.display.widget
 assert llmprof_magic.__file__.startswith(sys.prefix)
 print(llmprof_magic.load("r.json").status)
 """

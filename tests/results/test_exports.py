@@ -11,10 +11,10 @@ from PIL import Image
 from support.recordings import MARKUP, noisy_profile, noisy_recording
 
 from llmprof_magic import FileError, Profile, Profiler
-from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.recording.units import show
-from llmprof_magic.views.card import bundle_of
-from llmprof_magic.views.curves import thin
+from llmprof_magic.comparison import report_of
+from llmprof_magic.data.units import show
+from llmprof_magic.display.card import bundle_of
+from llmprof_magic.render.curves import downsample
 
 
 def test_csv_holds_the_samples(tmp_path):
@@ -72,17 +72,17 @@ def test_changing_a_table_or_the_summary_does_not_change_the_profile():
 
 def test_a_card_of_hours_with_eight_gpus_fits_its_budget_and_keeps_the_peak():
     recording = noisy_recording(samples=100_000, gpus=8, spans=3000)
-    recording.tracks["gpu3"].add([recording.wall_s], {"gpu3_power_w": [333]})
-    data, _ = bundle_of(Analysis(recording))
+    recording.tracks["gpu3"].append(recording.wall_s, {"gpu3_power_w": 333})
+    data, _ = bundle_of(report_of(Profile(recording)))
     assert len(json.dumps(data)) < 140_000
     (lines,) = Profile(recording).plot().select_one({"name": "power"}).select({"name": "lines"})
     assert np.nanmax(lines.data["value"][3]) == 333
 
 
 @given(st.lists(st.floats(0, 1e9) | st.just(np.nan), min_size=1, max_size=400), st.integers(4, 50))
-def test_thinning_keeps_the_ends_the_extremes_and_a_gap(numbers, points):
+def test_downsampling_keeps_the_ends_the_extremes_and_a_gap(numbers, points):
     t_s, values = np.arange(len(numbers)) * 0.1, np.array(numbers)
-    kept_s, kept = thin(t_s, values, points)
+    kept_s, kept = downsample(t_s, values, points)
     assert (kept_s[0], kept_s[-1]) == (0, t_s[-1])
     assert len(kept) <= 2 * points + 5
     assert np.isnan(kept).any() == np.isnan(values).any()

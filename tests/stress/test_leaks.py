@@ -8,9 +8,8 @@ from support.kernel import Kernel
 from support.models import counts, prompts, tiny
 
 from llmprof_magic import Profiler
-from llmprof_magic.capture import samplers
-from llmprof_magic.capture.samplers import base, detached
-from llmprof_magic.capture.sensors.base import Reading, Sensor
+from llmprof_magic.collect import sampler
+from llmprof_magic.collect.sensors.base import Reading, Sensor
 
 STATE = """
 import comm, contextlib, gc, os, psutil, signal, sys, threading, time
@@ -22,7 +21,7 @@ def descriptors():
             count += "ipythondir" not in os.readlink(f"/proc/self/fd/{number}")
     return count
 def state():
-    shell, calls = get_ipython(), sys.modules["llmprof_magic.capture.activity"].running()
+    shell, calls = get_ipython(), sys.modules["llmprof_magic.collect.recorder"].running()
     return (
         [thread.name for thread in threading.enumerate() if "llmprof" in thread.name],
         descriptors(),
@@ -100,6 +99,7 @@ def test_an_interrupt_at_any_moment_leaves_a_working_shell(watched, options):
     assert watched.value("last.status, len(last.samples) > 2") == ("ok", True)
 
 
+@pytest.mark.usefixtures("not_strict")
 @pytest.mark.parametrize("where", ["open", "read"])
 def test_a_sensor_that_hangs_or_throws_does_not_hold_up_the_cells(monkeypatch, where):
     freed = threading.Event()
@@ -120,16 +120,16 @@ def test_a_sensor_that_hangs_or_throws_does_not_hold_up_the_cells(monkeypatch, w
         def read(self):
             raise ZeroDivisionError
 
-    monkeypatch.setattr(samplers, "SENSORS", [*samplers.SENSORS, Hanging, Throwing])
-    monkeypatch.setattr(detached, "OPEN_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(base, "CLOSE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(sampler, "SENSORS", [*sampler.SENSORS, Hanging, Throwing])
+    monkeypatch.setattr(sampler, "OPEN_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(sampler, "CLOSE_TIMEOUT_S", 0.2)
     results = []
     for _ in range(2):
         with Profiler() as profiler:
             time.sleep(0.3)
         results.append(profiler.result)
     freed.set()
-    base.left_behind["hanging"].join()
+    sampler.hung_threads["hanging"].join()
     first, second = ("\n".join(result.notes) for result in results)
     assert "throwing sensor failed" in first
     assert "hanging sensor stopped answering" in first

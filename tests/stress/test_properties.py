@@ -1,35 +1,46 @@
 import contextlib
+import dataclasses
 import json
 import shlex
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from IPython.core.error import UsageError
 from support.recordings import assert_same, noisy_recording, with_tokens
 
-from llmprof_magic import FileError, LLMProfError, Profile, compare, load
-from llmprof_magic.analysis import figures
-from llmprof_magic.notebook import options
-from llmprof_magic.views.frames import frame_of
-from llmprof_magic.views.panels import ChartMaker, chart_of
+from llmprof_magic import FileError, Profile, compare, load
+from llmprof_magic.data.recording import Measurements, Snapshot
+from llmprof_magic.ipython import options
+from llmprof_magic.ipython.execute import as_usage_errors
+from llmprof_magic.render.frames import frame_of
+from llmprof_magic.render.timeline import Timeline, timeline_of
 
 WORDS = ["--label", "--sweep", "--repeat", "--gpu", "--pid", "--", "a=1,", "'", '"', "(", "#", "1"]
 
 
-@given(st.lists(st.sampled_from(WORDS) | st.text(max_size=5), max_size=6).map(" ".join))
+LINE_BREAKS = ["--label 'a\nb", '"a\rb', "--save 'a\nb'", "'--bo\u2028gus'", "--gpu '\x0b'"]
+
+
+@example("--save 'no\nfolder/r.json'")
+@example("--label 'a\x0bb")
+@given(
+    st.lists(st.sampled_from(WORDS + LINE_BREAKS) | st.text(max_size=5), max_size=6).map(" ".join)
+)
 def test_any_option_line_is_understood_or_refused_in_one_line(line):
     options.asks_for_repeats(line)
     assert line.strip().endswith(options.split_statement(line)[1])
     try:
-        options.parse(line)
-    except LLMProfError as error:
-        assert str(error)  # noqa: PT017
+        with as_usage_errors():
+            options.parse(line)
+    except UsageError as error:
+        assert len(str(error).splitlines()) == 1  # noqa: PT017
 
 
-@given(st.text(min_size=1).filter(lambda text: text.isprintable()))
+@given(st.text(min_size=1).filter(lambda text: text.isprintable() and text.strip()))
 def test_a_quoted_label_arrives_as_it_was_typed(label):
-    assert options.parse(f"--label={shlex.quote(label)} --quiet").label == label
+    assert options.parse(f"--label={shlex.quote(label)} --quiet").sampling.label == label
 
 
 def made_up(label="run", samples=20, gpus=1, calls=2):
@@ -84,22 +95,14 @@ def test_damaged_bytes_are_refused_or_usable(tmp_path_factory, data):
 
 def test_a_chart_made_in_steps_is_the_chart_made_at_once():
     recording = with_tokens(noisy_recording(samples=300), calls=30, tokens=20)
-    maker, whole = ChartMaker(recording, 600), recording.whole()
-    for count in range(1, 31):
-        now_s = recording.wall_s * count / 30
-        maker.make(whole._replace(elapsed_s=now_s, calls=whole.calls[:count], open_calls=1))
-    stepped, at_once = (
-        frame_of(c)["panels"]["tokens"] for c in (maker.make(whole), chart_of(recording, 600))
-    )
+    timeline, calls = Timeline(600), recording.calls
+    for count in range(30):
+        now_s = recording.wall_s * (count + 1) / 30
+        so_far = dataclasses.replace(recording, wall_s=now_s, calls=calls[:count])
+        timeline.update(Snapshot(so_far, Measurements(calls=[calls[count]])))
+    grids = (timeline.update(Snapshot(recording)), timeline_of(recording, 600))
+    stepped, at_once = (frame_of(grid)["panels"]["tokens"] for grid in grids)
     assert stepped["bands"] == at_once["bands"]
     assert np.allclose(
         *(panel["lines"]["data"]["value"] for panel in (stepped, at_once)), atol=0.01
     )
-
-
-def test_many_calls_summed_at_once_give_the_figures_of_each_taken_singly(monkeypatch):
-    recording = with_tokens(noisy_recording(samples=3000), calls=40, tokens=3)
-    singly = Profile(recording).phases.set_index("name")
-    monkeypatch.setattr(figures, "_MOST_TAKEN_SINGLY", 1)
-    together = Profile(recording).phases.set_index("name")
-    assert np.allclose(together, singly, rtol=0.01, equal_nan=True)

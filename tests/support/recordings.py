@@ -3,10 +3,10 @@
 import numpy as np
 
 from llmprof_magic import Profile
-from llmprof_magic.recording.counters import Counters
-from llmprof_magic.recording.inference import Call, Model, Reals, Request, Wholes
-from llmprof_magic.recording.model import Gpu, Recording, Run, Span
-from llmprof_magic.recording.track import Track
+from llmprof_magic.data.inference import Call, Counters, Request
+from llmprof_magic.data.model_info import Model
+from llmprof_magic.data.recording import Gpu, Recording, Run, Span
+from llmprof_magic.data.track import FloatArray, IntArray, Track
 from support.loads import GIB
 
 MARKUP = '<img src=x onerror="window.hacked=1"></script>$x$'
@@ -68,7 +68,7 @@ def with_tokens(recording, *, calls, tokens):
     ends_s = np.linspace(0.1, 0.9, tokens) * each_s
     recording.models = [Model("made up", "float32", "cuda:0")]
     for number in range(calls):
-        request = Request(9, tokens, token_ids=Wholes(range(tokens)))
-        steps = (Reals(ends_s), Wholes(range(1, tokens + 1)))
+        request = Request(9, tokens, token_ids=IntArray(range(tokens)))
+        steps = (FloatArray(ends_s), IntArray(range(1, tokens + 1)))
         recording.calls.append(Call(number * each_s, 0.95 * each_s, "ok", [request], *steps))
     return recording

@@ -7,7 +7,7 @@ import torch
 from support.models import counts, on_each_pass, profiled, prompts, tiny
 
 from llmprof_magic import Profiler
-from llmprof_magic.capture.hooks import clock
+from llmprof_magic.collect.engines import clock
 
 
 class Device:

@@ -1,3 +1,4 @@
+import dataclasses
 import threading
 
 import pytest
@@ -6,8 +7,8 @@ from support.models import DISTILGPT2, delayed, pretrained, profiled, prompts, t
 from torch.utils.flop_counter import FlopCounterMode
 
 from llmprof_magic import load
+from llmprof_magic.data.model_info import Calibration
 from llmprof_magic.profile import recording_of
-from llmprof_magic.recording.anatomy import Calibration
 
 
 def under(profile, bytes_per_s=1e9, flops_per_s=1e9, fast_cache_bytes=None):
@@ -83,13 +84,28 @@ def test_a_real_calibration_is_saved_and_never_taken_for_other_hardware(tmp_path
     assert "other hardware" in foreign.explain().verdict
 
     state = torch.get_rng_state()
-    explanation = profile.explain()
+    profile.explain()
     assert torch.equal(state, torch.get_rng_state())
     roof = recording_of(profile).calibration
     assert 1e8 < roof.bytes_per_s < 1e13
     assert 1e8 < roof.flops_per_s < 1e15
+    # Some processors' caches hold all of distilgpt2, which would leave it with no roofline.
+    recording_of(profile).calibration = dataclasses.replace(roof, fast_cache_bytes=None)
+    explanation = profile.explain()
+    assert explanation.bound in ("memory", "compute", "overhead")
+    assert explanation.best_tokens_per_s > 0
     foreign = load(profile.save(tmp_path / "after.json"))
     recording_of(foreign).environment["cpu"] = "Another"
     assert foreign.explain() == explanation
-    page = profile.save(tmp_path / "run.html").read_text(encoding="utf-8")
-    assert ("llmprof-explanation" in page) == (explanation.bound is not None)
+
+
+def test_the_saved_page_has_the_roofline_once_it_has_been_taken(tmp_path):
+    def page():
+        return profile.save(tmp_path / "run.html").read_text(encoding="utf-8")
+
+    profile, _ = profiled(tiny().generate, **prompts(4), max_new_tokens=3)
+    assert "llmprof-explanation" not in page()
+    explanation = under(profile, 1e15, 1e15)
+    assert explanation.bound == "overhead"
+    assert explanation.verdict.partition(":")[0] in page()
+    assert 'alt="Roofline of cpu in float32"' in page()

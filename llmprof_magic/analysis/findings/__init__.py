@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llmprof_magic.analysis.figures import Analysis
-from llmprof_magic.analysis.findings import code, cold, machine
-
-MOST_SHOWN = 3
+from llmprof_magic.analysis.findings import cold_start, machine, usage
+from llmprof_magic.analysis.run import Analysis
 
 
 class Finding(NamedTuple):
@@ -17,7 +15,7 @@ class Finding(NamedTuple):
 
 
 def findings(analysis: Analysis) -> list[Finding]:
-    """The gravest first."""
+    """Return the findings of a run, the gravest first."""
     return [Finding(name, message) for name, rule in _RULES.items() if (message := rule(analysis))]
 
 
@@ -25,11 +23,11 @@ _RULES: dict[str, Callable[[Analysis], str | None]] = {
     "near_memory_limit": machine.near_memory_limit,
     "cpu_with_idle_gpu": machine.cpu_with_idle_gpu,
     "offloaded": machine.offloaded,
-    "no_kv_cache": code.no_kv_cache,
+    "no_kv_cache": usage.no_kv_cache,
     "thread_oversubscription": machine.thread_oversubscription,
     "gpu_shared": machine.gpu_shared,
     "throttled": machine.throttled,
-    "grad_enabled": code.grad_enabled,
-    "padding_waste": code.padding_waste,
-    "cold_start": cold.cold_start,
+    "grad_enabled": usage.grad_enabled,
+    "padding_waste": usage.padding_waste,
+    "cold_start": cold_start.cold_start,
 }

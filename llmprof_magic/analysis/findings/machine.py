@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 
-from llmprof_magic.analysis.figures import Analysis
 from llmprof_magic.analysis.memory import breakdown
-from llmprof_magic.recording.inference import Model
-from llmprof_magic.recording.model import Recording
-from llmprof_magic.recording.units import GIB, counted, listed, show
+from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.data.model_info import Model
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.units import GIB, counted, listed, show
 
 
 def near_memory_limit(analysis: Analysis) -> str | None:
@@ -27,11 +27,11 @@ def near_memory_limit(analysis: Analysis) -> str | None:
 
 def cpu_with_idle_gpu(analysis: Analysis) -> str | None:
     if not _uses_a_gpu(analysis):
-        for card in analysis.cards:
-            busy_pct = card.util.mean(0.0, analysis.recording.wall_s)
+        for each in analysis.gpus:
+            busy_pct = each.util.mean(analysis.recording.wall_s)
             if busy_pct is not None and busy_pct < 10:
                 return (
-                    f"The model ran on the CPU, while GPU {card.gpu.index} ({card.gpu.name}) was "
+                    f"The model ran on the CPU, while GPU {each.gpu.index} ({each.gpu.name}) was "
                     f'{busy_pct:.0f}% busy. Try model.to("cuda"), and move the inputs too.'
                 )
     return None
@@ -54,9 +54,9 @@ def thread_oversubscription(analysis: Analysis) -> str | None:
     each, cores = recording.environment.get("torch_threads"), recording.cpu_limit_cores
     if not isinstance(each, int) or not cores or _uses_a_gpu(analysis):
         return None
-    stretches = [(call.start_s, call.duration_s) for call in recording.calls]
-    stretches += [s for p in recording.passes for s in zip(p.start_s, p.duration_s, strict=True)]
-    edges = sorted(edge for t_s, d_s in stretches for edge in ((t_s, 1), (t_s + d_s - 1e-6, -1)))
+    intervals = [(call.start_s, call.duration_s) for call in recording.calls]
+    intervals += [s for p in recording.passes for s in zip(p.start_s, p.duration_s, strict=True)]
+    edges = sorted(edge for t_s, d_s in intervals for edge in ((t_s, 1), (t_s + d_s - 1e-6, -1)))
     at_once = max(itertools.accumulate(step for _, step in edges), default=1)
     if at_once * each < 1.5 * max(cores, 1):
         return None
@@ -82,19 +82,19 @@ def gpu_shared(analysis: Analysis) -> str | None:
 
 
 def throttled(analysis: Analysis) -> str | None:
-    for card in analysis.gpu.cards if _uses_a_gpu(analysis) else ():
-        share, reasons = card.throttling()
+    for each in analysis.used_gpus if _uses_a_gpu(analysis) else ():
+        share, reasons = each.throttling()
         if share and share >= 20:
             remedy = "a higher power limit" if reasons == ["power cap"] else "better cooling"
             return (
-                f"GPU {card.gpu.index}'s clock was held down by {listed(reasons)} in "
+                f"GPU {each.gpu.index}'s clock was held down by {listed(reasons)} in "
                 f"{share:.0f}% of readings. Try {remedy}."
             )
     return None
 
 
 def _uses_a_gpu(analysis: Analysis) -> bool:
-    """True unless it is known not to."""
+    """Return True unless the run is known not to."""
     models = _models_run(analysis.recording)
     return not models or any(model.device != "cpu" for model in models)
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from llmprof_magic.bench.models.job import Job
-from llmprof_magic.capture import torch_cuda
+from llmprof_magic.collect import torch_cuda
 from llmprof_magic.errors import LLMProfError, OptionError, describe
 from llmprof_magic.profiler import Profiler
 
@@ -22,8 +22,11 @@ _NOT_GENERATING = ("MaskedLM", "Classification", "QuestionAnswering", "PreTraini
 
 
 def device_for(job: Job) -> str:
-    """Raises `OptionError` if this machine does not have it."""
-    wanted, count = job.device, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    """Return the torch device to use, or raise `OptionError` if this machine does not have it."""
+    wanted, count = (
+        job.options.device,
+        torch.cuda.device_count() if torch.cuda.is_available() else 0,
+    )
     if wanted in ("auto", "gpu", "cuda") and count:
         return f"cuda:{_cuda_index(job)}"
     if wanted in ("auto", "gpu", "mps") and torch.backends.mps.is_available():
@@ -37,25 +40,27 @@ def device_for(job: Job) -> str:
 
 
 def _cuda_index(job: Job) -> int:
-    """The first card that is watched. nvidia-smi and CUDA may number it differently."""
-    if not job.settings.gpus:
+    """Return CUDA's index of the first watched GPU, which nvidia-smi may number differently."""
+    if not job.sampling.gpus:
         return 0
-    watched = Profiler(gpus=job.settings.gpus[0]).start().stop().gpus.uuid[0]
+    watched = Profiler(gpus=job.sampling.gpus[0]).start().stop().gpus.uuid[0]
     torch.cuda.init()
     seen = torch_cuda.uuids() or []
     if torch_cuda.bare_uuid(watched) not in seen:
         raise OptionError(
-            f"CUDA does not see GPU {job.settings.gpus[0]}; check CUDA_VISIBLE_DEVICES."
+            f"CUDA does not see GPU {job.sampling.gpus[0]}; check CUDA_VISIBLE_DEVICES."
         )
     return seen.index(torch_cuda.bare_uuid(watched))
 
 
 def prepare(job: Job, device: str) -> tuple[Any, Callable[[], Any]]:
-    """The tokenizer, and a function that loads the model. Downloads and imports are not in it."""
+    """Download and import, and return the tokenizer and a function that only loads the model."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    place = {key: job.model_kwargs[key] for key in _WHERE_FROM if key in job.model_kwargs}
-    trust = {"trust_remote_code": job.model_kwargs.get("trust_remote_code", False)}
+    place = {
+        key: job.options.model_kwargs[key] for key in _WHERE_FROM if key in job.options.model_kwargs
+    }
+    trust = {"trust_remote_code": job.options.model_kwargs.get("trust_remote_code", False)}
     try:
         config = transformers.AutoConfig.from_pretrained(job.model, **place, **trust)
     except Exception as error:
@@ -74,7 +79,7 @@ def prepare(job: Job, device: str) -> tuple[Any, Callable[[], Any]]:
         torch.empty(1, device=device)  # Starting CUDA is not part of loading.
 
     def load() -> Any:
-        options = {"dtype": job.dtype, **trust, **job.model_kwargs}
+        options = {"dtype": job.dtype, **trust, **job.options.model_kwargs}
         model = model_class.from_pretrained(job.model, **options)
         placed = "device_map" in options or getattr(model, "is_quantized", False)
         return model if placed else model.to(device)
@@ -101,11 +106,11 @@ def _why_not(name: str, error: Exception) -> str:
 
 def _class_for(job: Job, config: Any) -> Any:
     architecture = next(iter(config.architectures or ()), "")
-    if job.task == "generate" and architecture.endswith(_NOT_GENERATING):
+    if job.options.task == "generate" and architecture.endswith(_NOT_GENERATING):
         raise LLMProfError(
             f"{job.model} is a {architecture} and generates no text; use --task forward."
         )
-    if job.task == "forward" and hasattr(transformers, architecture):
+    if job.options.task == "forward" and hasattr(transformers, architecture):
         return getattr(transformers, architecture)
     auto = (
         transformers.AutoModelForSeq2SeqLM
@@ -122,7 +127,7 @@ def _class_for(job: Job, config: Any) -> Any:
 
 
 def _download_weights(name: str, place: dict[str, Any]) -> None:
-    """If they are in another form, loading fetches them, and its time then includes that."""
+    """Fetch safetensors weights. Others are fetched by loading, whose time then includes that."""
     with contextlib.suppress(Exception):
         huggingface_hub.hf_hub_download(name, "model.safetensors", **place)
         return

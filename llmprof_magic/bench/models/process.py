@@ -15,10 +15,10 @@ from dataclasses import replace
 from typing import IO, Any, NamedTuple, cast
 
 from llmprof_magic.bench.models.job import Job
+from llmprof_magic.data import storage
+from llmprof_magic.data.recording import Recording, Status
+from llmprof_magic.display.progress import Update
 from llmprof_magic.errors import OptionError
-from llmprof_magic.recording import storage
-from llmprof_magic.recording.model import Recording, Status
-from llmprof_magic.views.progress import Update
 
 # multiprocessing would import the user's script again, and a Dask worker may not use it at all.
 _PROGRAM = (
@@ -40,8 +40,8 @@ def failed(size: int, cause: str, status: Status = "error", host: str | None = N
     )
 
 
-class Runner:
-    """`cancel` may be called from any thread."""
+class JobRunner:
+    """Starts and watches the worker processes. `cancel` may be called from any thread."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -53,11 +53,12 @@ class Runner:
             process.kill()
 
     def events(self, job: Job) -> Iterator[Update | Measured]:
-        """A row for each batch size, however it ends. Raises `OptionError` for a missing device."""
-        waiting = sorted(job.batch_sizes)
+        """Yield updates, and a row for each batch size. A missing device is an `OptionError`."""
+        waiting = sorted(job.options.batch_sizes)
         while waiting and not self.cancelled:
             with tempfile.TemporaryFile() as log:
-                yield from self._one_process(replace(job, batch_sizes=tuple(waiting)), waiting, log)
+                rest = replace(job, options=job.options.replace(batch_sizes=waiting))
+                yield from self._one_process(rest, waiting, log)
 
     def _one_process(
         self, job: Job, waiting: list[int], log: IO[bytes]
@@ -135,9 +136,9 @@ def _death(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
 
 
 def run_whole(job: Job) -> list[tuple[int, dict[str, Any]]]:
-    """For an executor: every row at once, as plain data."""
+    """Run a job for an executor, and return every row at once as plain data."""
     try:
-        rows = [event for event in Runner().events(job) if isinstance(event, Measured)]
+        rows = [event for event in JobRunner().events(job) if isinstance(event, Measured)]
     except OptionError as error:
-        rows = [failed(size, str(error), host=platform.node()) for size in job.batch_sizes]
+        rows = [failed(size, str(error), host=platform.node()) for size in job.options.batch_sizes]
     return [(row.batch_size, storage.to_document(row.recording)) for row in rows]

@@ -10,17 +10,16 @@ import os
 import pickle
 import sys
 import threading
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llmprof_magic.bench.models.job import Job
-from llmprof_magic.bench.plan import Plan
-from llmprof_magic.bench.schedule import Series, free_memory
+from llmprof_magic.bench.runner import TrialRunner, free_memory
 from llmprof_magic.bench.trial import Trial
+from llmprof_magic.data import storage
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.display.progress import Progress, Update
 from llmprof_magic.errors import LLMProfError, OptionError, describe
-from llmprof_magic.recording import storage
-from llmprof_magic.recording.model import Recording
-from llmprof_magic.views.progress import Progress, Update
+from llmprof_magic.options import RepeatOptions
 
 if TYPE_CHECKING:
     from llmprof_magic.bench.models.workload import Workload
@@ -29,6 +28,8 @@ _MOST_TEXTS = 5
 
 
 class _Parent(Progress):
+    """The process that started this one, at the other end of the standard streams."""
+
     def __init__(self) -> None:
         # Whatever a library prints goes to the log, and not among the events.
         self._events = os.fdopen(os.dup(1), "w")
@@ -43,15 +44,15 @@ class _Parent(Progress):
 
         threading.Thread(target=until_it_has_gone, daemon=True).start()
 
-    def tell(self, **event: Any) -> None:
+    def send(self, **event: Any) -> None:
         print(json.dumps(event), file=self._events, flush=True)
 
-    def say(self, update: Update) -> None:
-        self.tell(update=update)
+    def update(self, update: Update) -> None:
+        self.send(update=update)
 
     def hand_over(self, size: int, recording: Recording, texts: list[str]) -> None:
-        """Waits while the parent shows the row, so that drawing does not slow the next one."""
-        self.tell(size=size, row=storage.to_document(recording), texts=texts)
+        """Send a row, and wait while the parent shows it, so that drawing slows no run."""
+        self.send(size=size, row=storage.to_document(recording), texts=texts)
         self._go.acquire()
 
 
@@ -67,11 +68,11 @@ def main() -> None:
             if error.name in ("torch", "transformers", "huggingface_hub")
             else ""
         )
-        parent.tell(failure=f"{describe(error)}.{hint}", refusal=bool(hint))
+        parent.send(failure=f"{describe(error)}.{hint}", refusal=bool(hint))
     except LLMProfError as error:
-        parent.tell(failure=str(error), refusal=isinstance(error, OptionError))
+        parent.send(failure=str(error), refusal=isinstance(error, OptionError))
     except Exception as error:
-        parent.tell(failure=f"Loading failed ({describe(error)}).", refusal=False)
+        parent.send(failure=f"Loading failed ({describe(error)}).", refusal=False)
 
 
 def _work(job: Job, parent: _Parent) -> None:
@@ -82,15 +83,16 @@ def _work(job: Job, parent: _Parent) -> None:
 
     tokenizer, load = loading.prepare(job, loading.device_for(job))
     loaded: list[Any] = []
-    loader = Trial(lambda: loaded.append(load()), job.settings, Plan())
-    loader.block(lambda: False)
+    # With no journal: a worker is killed on purpose at a cancel, and a crash is told in its row.
+    loader = Trial(lambda: loaded.append(load()), job.sampling, RepeatOptions())
+    loader.run_block()
     workload = Workload(job, loaded[0], tokenizer)
     # Smallest first, since an allocator keeps some of what a larger batch has used.
-    for size in sorted(job.batch_sizes):
+    for size in sorted(job.options.batch_sizes):
         torch.manual_seed(0)
         recording, texts = _measure(job, workload, size, parent)
         recording.load = loader.recording()
-        recording.notes += workload.notes
+        recording.add_notes(workload.notes)
         free_memory()
         parent.hand_over(size, recording, texts)
 
@@ -103,16 +105,16 @@ def _measure(
     def run() -> None:
         workload.run(batches[:1] if trial.warmups < job.plan.warmup else batches)
 
-    trial = Trial(run, replace(job.settings, label=None), job.plan)
+    trial = Trial(run, job.sampling.replace(label=None), job.plan)
     failure = None
     try:
         batches += workload.batches(size)
-        Series(parent).run(trial)
+        TrialRunner(parent).run(trial)
     except Exception as error:
         failure = describe(error)
     recording = trial.recording() if trial.started else Recording("", "", "error", 0.0, runs=[])
     recording.error = failure
     requests = [request for call in recording.calls[:_MOST_TEXTS] for request in call.requests]
     # Threads finish in any order, so only their first text is known to be the first prompt's.
-    count = min(len(job.prompts), _MOST_TEXTS) if job.plan.threads == 1 else 1
+    count = min(len(job.options.prompts), _MOST_TEXTS) if job.plan.threads == 1 else 1
     return recording, [workload.text_of(list(r.token_ids)) for r in requests[:count] if r.token_ids]

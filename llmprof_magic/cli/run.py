@@ -1,0 +1,76 @@
+"""Profile a Python script, and pass its exit status on."""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401 - Neither can be imported once threads have shut down.
+import contextlib
+import os
+import sys
+import threading
+import types
+from pathlib import Path
+
+from llmprof_magic.cli import output
+from llmprof_magic.errors import FileError, OptionError
+from llmprof_magic.options import SamplingOptions
+from llmprof_magic.profiler import Profiler
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    SamplingOptions.add_flags(parser)
+    output.add_options(parser)
+    parser.add_argument("script", metavar="SCRIPT [ARGS]", nargs=argparse.REMAINDER)
+
+
+def act(given: argparse.Namespace) -> int:
+    argv = given.script[1:] if given.script[:1] == ["--"] else given.script
+    if not argv:
+        raise OptionError("Name the script to run.")
+    path, pid = Path(argv[0]), os.getpid()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise FileError(f"Cannot run {path}: {error.strerror}.") from None
+    profiler = Profiler(**vars(SamplingOptions.pick({"label": path.name} | vars(given))))
+    module = types.ModuleType("__main__")
+    module.__file__ = str(path.absolute())
+    sys.modules["__main__"], sys.argv, sys.path[0] = module, argv, str(path.resolve().parent)
+    stdout, status = sys.stdout, 0
+    profiler.start()
+    try:
+        # With --json, stdout is for the JSON alone.
+        with contextlib.redirect_stdout(sys.stderr) if given.json else contextlib.nullcontext():
+            try:
+                exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+            finally:
+                _wait_for_threads()
+    except BaseException as error:
+        profiler.__exit__(type(error), error, None)
+        status = _reported(error)
+    else:
+        profiler.__exit__(None, None, None)
+    if os.getpid() != pid:  # A child that the script forked.
+        return status
+    sys.stdout = stdout
+    unsaved = output.deliver(profiler.result, given)
+    return status or unsaved
+
+
+def _wait_for_threads() -> None:
+    """Wait as Python does when a script ends. This also tells idle thread pools to stop."""
+    if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        getattr(threading, "_shutdown", lambda: None)()
+
+
+def _reported(error: BaseException) -> int:
+    """Print what Python would, and return the status that it would."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1

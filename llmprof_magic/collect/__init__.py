@@ -1,0 +1,1 @@
+"""Taking measurements: a session, and the collectors that it runs."""

@@ -1,0 +1,27 @@
+"""Hooks into the libraries that run models. They are in place only while a profile runs."""
+
+from llmprof_magic.collect.collector import Collector
+from llmprof_magic.collect.engines import openai, transformers
+from llmprof_magic.collect.engines.installer import Hooks, Installer
+from llmprof_magic.data.recording import Measurements
+
+# An engine is added thread_state. docs/extending.md has an example.
+ENGINES: list[Hooks] = [transformers.HOOKS, openai.HOOKS]
+_installer = Installer(ENGINES)
+
+
+class EngineHooks(Collector):
+    """Keeps the hooks in for a run. They report to the event recorder, and this their problems."""
+
+    title = "Hooking the engines"
+
+    def open(self) -> None:
+        _installer.acquire(self)
+
+    def stop(self, end_s: float) -> Measurements:
+        for problem in _installer.problems():
+            self.data.note("hook_missing", problem)
+        return self.data
+
+    def close(self) -> None:
+        _installer.release(self)

@@ -1,0 +1,65 @@
+"""Timing work that a device may run long after the host has asked for it."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from llmprof_magic.data.inference import Timing
+
+
+def event_recorder(device: Any) -> Callable[[], Any] | None:
+    """Return a function that puts an event into this thread's CUDA stream; None off CUDA."""
+    if device.type != "cuda":
+        return None
+    cuda = sys.modules["torch.cuda"]
+    stream = cuda.current_stream(device)
+
+    def record() -> Any:
+        event = cuda.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    return record
+
+
+def timing_on(device: Any, record: Callable[[], Any] | None) -> Timing:
+    return "events" if record else "host" if device.type == "cpu" else "launch"
+
+
+class StepClock:
+    """The moments at which a device reached each mark, on the host's `perf_counter`."""
+
+    def __init__(self, device: Any) -> None:
+        self._record = event_recorder(device)
+        self.timing = timing_on(device, self._record)
+        self.asked: list[float] = []
+        self._events: list[Any] = []
+
+    def mark(self) -> None:
+        now = time.perf_counter()
+        if self._record:
+            self._events.append(self._record())
+        self.asked.append(now)
+
+    def reached(self) -> list[float]:
+        """Wait for the last mark, and return when each was reached."""
+        asked = list(self.asked)
+        if not self._record or not asked:
+            return asked
+        events = self._events[: len(asked)]
+        events[-1].synchronize()
+        asked.append(time.perf_counter())
+        events.append(self._record())
+        events[-1].synchronize()
+        gaps_s = (
+            earlier.elapsed_time(later) / 1000 for earlier, later in itertools.pairwise(events)
+        )
+        device_s = list(itertools.accumulate(gaps_s, initial=0.0))
+        # No mark is reached before it is asked for, and an idle device reaches one at once, as it
+        # does the extra last one. That ties the two clocks together.
+        offset = max(host - device for host, device in zip(asked, device_s, strict=True))
+        return [offset + seconds for seconds in device_s[:-1]]

@@ -1,0 +1,16 @@
+"""Hooks into transformers: `generate`, bare forward passes and `from_pretrained`."""
+
+from llmprof_magic.collect.engines.installer import Hooks
+from llmprof_magic.collect.engines.transformers import forward, generate, loading, models, streamers
+
+HOOKS: Hooks = [
+    ("transformers.generation.utils", generate.install),
+    ("transformers.generation.streamers", streamers.install),
+    ("transformers.modeling_utils", models.forget_at_the_end),
+    ("transformers.modeling_utils", forward.install_on_models),
+    ("transformers.modeling_utils", loading.install_on_models),
+    ("transformers.modeling_utils", generate.install_on_models),
+    ("transformers.models.auto.auto_factory", loading.install_on_auto_classes),
+    ("torch._dynamo.eval_frame", forward.install_on_compiled),
+    ("torch._dynamo.callback", forward.step_aside_while_compiling),
+]

@@ -1,0 +1,170 @@
+"""The steps and tokens of each kind of decoding loop. Steps are not tokens."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from llmprof_magic.collect.engines.clock import StepClock
+from llmprof_magic.collect.engines.transformers import caches
+from llmprof_magic.collect.engines.transformers.prompts import Prompts
+from llmprof_magic.data.inference import Call, Method, Request
+from llmprof_magic.data.track import IntArray
+
+
+class Decoding:
+    """One decoding loop. A step costs a timestamp only; tokens are counted at the end."""
+
+    method: Method
+
+    def __init__(self, model: Any, input_ids: Any, arguments: Mapping[str, Any]) -> None:
+        self.clock = StepClock(input_ids.device)
+        self.lengths: list[int] = []
+        self.stop_flags: list[Any] | None = None
+        """For each step, which rows the stopping criteria ended. None where it is not needed."""
+        self._rows, self._width = input_ids.shape
+        self._prompts = Prompts(model, input_ids, arguments)
+        self._latest: Any = None
+        self._config = arguments["generation_config"]
+        self._cache, self._prefill_cache_bytes = caches.cache_in(arguments), 0
+        self._prepare(self._config, arguments["stopping_criteria"])
+
+    def prefilled(self) -> None:
+        """Measure a cache with a sliding window, which is largest just after the prefill."""
+        if any(getattr(self._cache, "is_sliding", ())):
+            self._prefill_cache_bytes = caches.held_bytes(self._cache)
+
+    def add_sizes(self, call: Call) -> None:
+        config = self._config
+        call.rows, call.width = self._rows, self._prompts.width
+        call.rows_per_prompt = max(config.num_beams or 1, config.num_return_sequences or 1)
+        call.cached = config.use_cache is not False
+        if self._cache is not None or not call.cached:
+            earlier, longest = self._prefill_cache_bytes, config.max_length or 0
+            call.cache = caches.describe_cache(self._cache, self._rows, earlier, longest)
+
+    def _prepare(self, config: Any, criteria: Any) -> None:
+        """Read the settings that this kind needs."""
+
+    def step(self, input_ids: Any) -> None:
+        self.clock.mark()
+        self._latest = input_ids
+        self.lengths.append(input_ids.shape[1] - self._width)
+
+    def helper_returned(self, result: Any) -> None:
+        """Take what the one helper of the loop that this kind listens to has returned."""
+
+    def outcome(self, result: Any, *, final: bool) -> tuple[list[float], list[int], list[Request]]:
+        """Return when each step ended, the length that it reached, and the sequences.
+
+        `result` is what the loop returned, or None if it has not returned.
+        """
+        lengths = list(self.lengths)
+        returned = getattr(result, "sequences", result)
+        if returned is not None:
+            lengths = self._kept(lengths, returned.shape[1] - self._width)
+        ends = self._ends(self.clock.reached() if final else list(self.clock.asked))
+        counts = self._counts(lengths, returned, final=final)
+        requests = [Request(output_tokens=count) for count in counts]
+        if final:
+            self._prompts.fill(requests, self._prompt_rows())
+            if (sequences := self._latest if returned is None else returned) is not None:
+                rows = sequences[:, self._width :].tolist()
+                for request, ids in zip(requests, rows, strict=True):
+                    request.token_ids = IntArray(ids[: request.output_tokens])
+        return ends[: len(lengths)], lengths, requests
+
+    def _kept(self, lengths: list[int], longest: int) -> list[int]:
+        # On MPS and compiled CUDA, transformers runs one step too many and drops its token.
+        steps = bisect.bisect_left(lengths, longest)
+        if steps == len(lengths):
+            raise ValueError("more tokens were returned than steps were seen")
+        return [*lengths[:steps], longest]
+
+    def _ends(self, marks: list[float]) -> list[float]:
+        return marks
+
+    def _counts(self, lengths: list[int], returned: Any, *, final: bool) -> list[int]:
+        return [lengths[-1] if lengths else 0] * len(self._prompt_rows())
+
+    def _prompt_rows(self) -> list[int]:
+        """Return each returned sequence's row in the loop's input."""
+        return list(range(self._rows))
+
+
+class Sampling(Decoding):
+    """Greedy or sampled decoding. A finished row is padded, perhaps with the end token."""
+
+    def _prepare(self, config: Any, criteria: Any) -> None:
+        self.method = "sampled" if config.do_sample else "greedy"
+        # With no end token there is no padding: a row goes on until all have been stopped.
+        if self._rows > 1 and any(hasattr(one, "eos_token_id") for one in criteria):
+            self.stop_flags = []
+
+    def _counts(self, lengths: list[int], returned: Any, *, final: bool) -> list[int]:
+        stop_flags = (self.stop_flags or [])[: len(lengths)]
+        if not stop_flags or not (final or self.clock.timing == "host"):
+            return super()._counts(lengths, returned, final=final)
+        done = sys.modules["torch"].stack(stop_flags).reshape(len(stop_flags), -1).cpu().numpy()
+        steps = zip(done.any(axis=0), done.argmax(axis=0), strict=True)
+        return [lengths[first if ended else -1] for ended, first in steps]
+
+
+class BeamSearch(Decoding):
+    """Beam search. The criteria see more rows than there are beams, and none is a result yet."""
+
+    method = "beam"
+
+    def _prepare(self, config: Any, criteria: Any) -> None:
+        self._beams, self._wanted = config.num_beams, config.num_return_sequences
+        self._origins: Any = None
+
+    def step(self, input_ids: Any) -> None:
+        super().step(input_ids)
+        self._latest = None
+
+    def helper_returned(self, result: Any) -> None:
+        # For each finished beam, where each of its tokens came from; -1 after its end.
+        self._origins = result[2]
+
+    def _kept(self, lengths: list[int], longest: int) -> list[int]:
+        return lengths  # The search may rightly go on after the winner has ended.
+
+    def _counts(self, lengths: list[int], returned: Any, *, final: bool) -> list[int]:
+        if returned is None:
+            return super()._counts(lengths, returned, final=final)
+        counts: list[int] = (self._origins[:, : self._wanted] >= 0).sum(-1).flatten().tolist()
+        if max(counts) != returned.shape[1] - self._width:
+            raise ValueError("the beams' lengths do not match what was returned")
+        return counts
+
+    def _prompt_rows(self) -> list[int]:
+        return [row for row in range(0, self._rows, self._beams) for _ in range(self._wanted)]
+
+
+class Speculation(Decoding):
+    """Speculative decoding, in which a step may add several tokens.
+
+    Some releases also show the criteria the unchecked draft, so only a turn's last look counts.
+    """
+
+    method = "speculative"
+
+    def _prepare(self, config: Any, criteria: Any) -> None:
+        self._proposed: Any = None
+        self._marks: list[int] = []
+
+    def step(self, input_ids: Any) -> None:
+        self.clock.mark()
+        self._proposed = input_ids
+
+    def helper_returned(self, result: Any) -> None:
+        if self._proposed is not None:
+            self._latest, self._proposed = self._proposed, None
+            self._marks.append(len(self.clock.asked) - 1)
+            self.lengths.append(self._latest.shape[1] - self._width)
+
+    def _ends(self, marks: list[float]) -> list[float]:
+        return [marks[mark] for mark in self._marks if mark < len(marks)]

@@ -1,0 +1,195 @@
+"""Wrappers around `generate`, and around the decoding loops that it looks up on each call.
+
+The loops give the steps and the tokens. `generate` gives the start, and the failures before a loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.transformers import streamers
+from llmprof_magic.collect.engines.transformers.decoding import (
+    BeamSearch,
+    Decoding,
+    Sampling,
+    Speculation,
+)
+from llmprof_magic.collect.engines.transformers.generation import Generation
+from llmprof_magic.collect.engines.transformers.models import describe_model
+from llmprof_magic.collect.engines.transformers.state import (
+    compile_test,
+    quick_compile_test,
+    thread_state,
+    unhooked_caller,
+)
+from llmprof_magic.collect.exit_status import failure_status
+from llmprof_magic.collect.recorder import guard, note_all, running
+from llmprof_magic.data.inference import CallStatus
+
+_COUNTING = "Counting tokens"
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    wrappers: dict[str, Callable[[Function], Function]] = {
+        "generate": _around_generate,
+        "_prepare_generation_config": _at_unwrapped_start,
+        "_sample": functools.partial(_around_loop, Sampling),
+        "_beam_search": functools.partial(_around_loop, BeamSearch),
+        "_update_finished_beams": functools.partial(_around_helper, BeamSearch),
+        "_assisted_decoding": functools.partial(_around_loop, Speculation),
+        "_has_unfinished_sequences": functools.partial(_around_helper, Speculation),
+    }
+    mixin = module.GenerationMixin
+    if moved := [
+        name for name, wrapper in wrappers.items() if not patches.wrap(mixin, name, wrapper)
+    ]:
+        patches.problems.append(
+            f"Some tokens may go uncounted: transformers {sys.modules['transformers'].__version__} "
+            f"has no {', '.join(moved)} to hook."
+        )
+    for parent in mixin.__mro__:
+        patches.wrap(parent, "generate_batch", _around_continuous_batching)
+
+
+def wrap_overrides(model_class: type, patches: Patches) -> None:
+    """Wrap each `generate` of a class. Whisper's does work before it calls the common one."""
+    for owner in model_class.__mro__:
+        if "generate" in vars(owner):
+            patches.wrap(owner, "generate", _around_generate)
+
+
+def install_on_models(module: ModuleType, patches: Patches) -> None:
+    _wrap_overrides_below(module.PreTrainedModel, patches)
+
+
+def _wrap_overrides_below(base: Any, patches: Patches) -> None:
+    for model_class in base.__subclasses__():
+        if hasattr(model_class, "generate"):
+            wrap_overrides(model_class, patches)
+        _wrap_overrides_below(model_class, patches)
+
+
+def _begin(model: Any) -> None:
+    _end("ok")  # Only a call that passed no wrapper can have been left open.
+    with guard(_COUNTING):
+        thread_state.generation = Generation(model)
+
+
+def _end(status: CallStatus, result: Any = None) -> None:
+    generation, thread_state.generation = thread_state.generation, None
+    if generation:
+        with guard(_COUNTING):
+            generation.end(status, result)
+
+
+def _around_generate(original: Function) -> Function:
+    compiling = compile_test()
+
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if compiling() or thread_state.busy or not running():
+            return original(self, *args, **kwargs)
+        depth = thread_state.wrapped
+        if not thread_state.generation or not (depth or unhooked_caller() == "generate"):
+            _begin(self)
+        status: CallStatus = "ok"
+        try:
+            thread_state.wrapped = depth + 1
+            return original(self, *args, **kwargs)
+        except BaseException as error:
+            status = failure_status(error)
+            raise
+        finally:
+            thread_state.wrapped = depth
+            if not depth:
+                _end(status)
+
+    return generate
+
+
+def _at_unwrapped_start(original: Function) -> Function:
+    """Catch the start of a `model.generate` that was bound before the profile."""
+    compiling = compile_test()
+
+    def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        outside = not (compiling() or thread_state.busy or thread_state.wrapped)
+        if outside and running() and unhooked_caller() == "generate":
+            _begin(self)
+        return original(self, *args, **kwargs)
+
+    return prepare
+
+
+def _around_loop(kind: type[Decoding], original: Function) -> Function:
+    compiling = compile_test()
+
+    def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if compiling() or not running():
+            return original(self, *args, **kwargs)
+        if thread_state.busy:
+            drafting = thread_state.drafting
+            with guard(_COUNTING):
+                describe_model(self)  # A draft model's weights count too.
+            try:
+                thread_state.drafting = True
+                return original(self, *args, **kwargs)
+            finally:
+                thread_state.drafting = drafting
+        status: CallStatus = "ok"
+        result = None
+        try:
+            thread_state.busy = True
+            if not thread_state.generation:
+                _begin(self)
+            with guard(_COUNTING):
+                if thread_state.generation:
+                    decoding = kind(self, args[0] if args else kwargs["input_ids"], kwargs)
+                    kwargs["stopping_criteria"] = thread_state.generation.watch(
+                        decoding, kwargs["stopping_criteria"]
+                    )
+                    if hasattr(streamer := kwargs.get("streamer"), "text_queue"):
+                        streamers.fed[id(streamer)] = streamer
+            result = original(self, *args, **kwargs)
+            return result
+        except BaseException as error:
+            status = failure_status(error)
+            raise
+        finally:
+            thread_state.busy = False
+            _end(status, result)
+
+    return loop
+
+
+def _around_helper(kind: type[Decoding], original: Function) -> Function:
+    """Show one kind of decoding what a helper of its loop returns."""
+    compiling = quick_compile_test()
+
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        result = original(*args, **kwargs)
+        if not compiling() and (generation := thread_state.generation):
+            decoding = generation.decoding
+            if type(decoding) is kind and not thread_state.drafting:
+                with guard(_COUNTING):
+                    decoding.helper_returned(result)
+        return result
+
+    return helper
+
+
+def _around_continuous_batching(original: Function) -> Function:
+    def generate_batch(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        message = "Continuous batching shows only as forward passes; its requests are not counted."
+        note_all("not_counted", message)
+        return original(*args, **kwargs)
+
+    return generate_batch

@@ -1,0 +1,121 @@
+"""One call of `generate`, from its start to the end of its decoding loop."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from typing import Any
+
+from llmprof_magic import faults
+from llmprof_magic.collect import overhead
+from llmprof_magic.collect.engines.requests import suppress_outer_stream
+from llmprof_magic.collect.engines.transformers.decoding import Decoding
+from llmprof_magic.collect.engines.transformers.models import describe_model
+from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.collect.window import Window
+from llmprof_magic.data.inference import TRANSFORMERS, Call, CallStatus, Counters, Request
+from llmprof_magic.data.track import FloatArray, IntArray
+from llmprof_magic.errors import describe
+
+
+class Generation:
+    """A call of `generate`. It belongs to the profiles that were running when it began."""
+
+    def __init__(self, model: Any) -> None:
+        with overhead.charged():
+            suppress_outer_stream()
+            self.model = describe_model(model)
+            self.decoding: Decoding | None = None
+            self._recorders = running()
+            self._fault: str | None = None
+            self._prefill: Counters | None = None
+            self._window = Window(self._recorders[0].context.gauges)
+            self._start = self._window.start
+        for recorder in self._recorders:
+            recorder.open_call(self)
+
+    def watch(self, decoding: Decoding, criteria: Any) -> Any:
+        """Return the stopping criteria in a list that tells us each time the loop consults it."""
+        watched = _watched_type(criteria.__class__)(criteria)
+        watched.generation, watched.decoding = self, decoding
+        self.decoding = decoding
+        return watched
+
+    def stepped(self, decoding: Decoding, input_ids: Any) -> None:
+        try:
+            decoding.step(input_ids)
+            if self._prefill is None and decoding.lengths:
+                self._prefill, self._window = self._window.split()
+                decoding.prefilled()
+        except Exception as error:
+            if not self._fault:
+                faults.report("Timing a step", error)
+            self._fault = describe(error)
+
+    def end(self, status: CallStatus, result: Any) -> None:
+        call = None
+        try:
+            counters = self._window.close()[1]
+            with overhead.charged():
+                call = self._call(status, result, final=True)
+                if call and self.decoding:
+                    with guard("Measuring a cache"):
+                        self.decoding.add_sizes(call)
+            if call and self._prefill:
+                call.prefill, call.decode = self._prefill, counters
+            elif call:
+                call.prefill = counters
+        finally:
+            for recorder in self._recorders:
+                recorder.close_call(self, call)
+            self.decoding = None  # It holds tensors.
+
+    def so_far(self, *, final: bool) -> Call | None:
+        call, decoding = self._call("running", None, final=final), self.decoding
+        if call and decoding:
+            with contextlib.suppress(Exception):  # Its own thread may be changing the cache.
+                decoding.add_sizes(call)
+        return call
+
+    def _call(self, status: CallStatus, result: Any, *, final: bool) -> Call | None:
+        decoding = self.decoding
+        if decoding is None and status in ("error", "interrupted"):
+            duration_s = time.perf_counter() - self._start
+            return Call(self._start, duration_s, status, [Request()], engine=TRANSFORMERS)
+        if decoding is None or self._fault or (status == "ok" and not decoding.lengths):
+            if final:
+                why = self._fault or "its decoding loop is one that cannot be seen"
+                message = f"A generate call of {self.model.short_name} is not counted: {why}."
+                for recorder in self._recorders:
+                    recorder.data.note("not_counted", message)
+            return None
+        now = time.perf_counter()
+        ends, lengths, requests = decoding.outcome(result, final=final)
+        ends_s = FloatArray(round(end - self._start, 7) for end in ends)
+        return Call(
+            start_s=self._start,
+            duration_s=max([now - self._start, *ends_s[-1:]]),
+            status=status,
+            requests=requests,
+            step_ends_s=ends_s,
+            step_lengths=IntArray(lengths),
+            method=decoding.method,
+            timing=decoding.clock.timing,
+            engine=TRANSFORMERS,
+        )
+
+
+@functools.cache
+def _watched_type(criteria_list: type) -> type:
+    consult = criteria_list.__call__
+
+    def watched(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        self.generation.stepped(self.decoding, input_ids)
+        done = consult(self, input_ids, *args, **kwargs)
+        if self.decoding.stop_flags is not None:
+            self.decoding.stop_flags.append(done)
+        return done
+
+    return type(criteria_list.__name__, (criteria_list,), {"__call__": watched})

@@ -1,0 +1,36 @@
+"""Hooks into transformers' streamers, so that a `stream` around one is not a second request."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.requests import suppress_outer_stream
+
+# The streamers that a recorded generation feeds, by id: a user's own may not be hashable.
+fed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    patches.wrap(module.TextIteratorStreamer, "__next__", _around_next)
+    patches.wrap(module.AsyncTextIteratorStreamer, "__anext__", _around_next)
+
+
+def _around_next(original: Function) -> Function:
+    def passed_on(streamer: Any, item: Any) -> Any:
+        if id(streamer) in fed:
+            suppress_outer_stream()
+        return item
+
+    def __next__(self: Any) -> Any:
+        __tracebackhide__ = True
+        return passed_on(self, original(self))
+
+    async def __anext__(self: Any) -> Any:
+        __tracebackhide__ = True
+        return passed_on(self, await original(self))
+
+    return __anext__ if inspect.iscoroutinefunction(original) else __next__

@@ -1,0 +1,51 @@
+"""The profiler's own threads, and the CPU time that it spends in this process.
+
+The account is shared, so a profile also leaves out the cost of profiles nested in it.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# Each thread writes only its own entry, so there is no lock for a fork to inherit.
+_spent_s: dict[int, float] = {}
+
+
+def total_s() -> float:
+    return sum(_spent_s.values())
+
+
+@contextmanager
+def charged() -> Iterator[None]:
+    """Count this thread's CPU time in the block as overhead, once even where such blocks nest."""
+    thread = threading.get_ident()
+    before_s, start = _spent_s.get(thread, 0.0), time.thread_time()
+    try:
+        yield
+    finally:
+        _spent_s[thread] = before_s + time.thread_time() - start
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    # A daemon, so that a hung driver call cannot keep the interpreter from exiting.
+    thread = threading.Thread(target=target, name=f"llmprof-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def run_periodically(stop: threading.Event, first_s: float, task: Callable[[], float]) -> None:
+    """Call `task` after `first_s`, then after as many seconds as it returns, all as overhead."""
+    thread = threading.get_ident()
+    earlier_s = _spent_s.get(thread, 0.0) - time.thread_time()
+    wait_s, due = first_s, time.monotonic() + first_s
+    while not stop.wait(wait_s):
+        interval_s = task()
+        now = time.monotonic()
+        due += interval_s
+        if due - now < interval_s / 2:  # After a delay, do not catch up in a burst.
+            due = now + interval_s
+        wait_s = due - now
+        _spent_s[thread] = earlier_s + time.thread_time()

@@ -1,0 +1,183 @@
+"""CPU time and memory of the processes that this one has started, and of those of `--pid`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import psutil
+
+from llmprof_magic.collect.processes import this_process
+from llmprof_magic.collect.sensors.base import Reading, Sensor
+from llmprof_magic.data.recording import Measurements
+
+with contextlib.suppress(ImportError):
+    import resource
+
+_TICK_S = 0.01  # Other processes' CPU times advance in these steps.
+_MIN_LOAD_INTERVAL_S = 0.1
+_MAX_INTERVAL_S = 0.5
+_MAX_SHARE = 0.015  # Of one core, for finding the processes, and again for measuring their memory.
+
+
+class ChildrenSensor(Sensor):
+    """The process tree below this process, and the external processes of `--pid`.
+
+    Their CPU time is a running total, which the analysis interpolates. So it is read twice a
+    second whatever the interval, and also at the edges of spans, or it would leak into a neighbour.
+    """
+
+    title = "child process"
+    thread = "children"
+    min_interval_s = 0.2
+
+    def open(self) -> None:
+        self._busy_interval_s = min(self.interval_s, _MAX_INTERVAL_S)
+        self.interval_s = _MAX_INTERVAL_S
+        self._external = []
+        for pid in self.context.options.pids:
+            with contextlib.suppress(psutil.Error):  # It may have ended in an earlier run.
+                process = psutil.Process(pid)
+                if this_process() not in (process, *process.parents()):
+                    self._external.append(process)
+        self._data = Measurements()
+        self._lock = threading.Lock()
+        self._times: dict[psutil.Process, tuple[float, float]] = {}
+        self._reaped_by_us_s = _reaped_s()
+        self._seen_s = self._unseen_s = 0.0
+        self._totals: deque[Reading] = deque()
+        self._read_at: float | None = None
+        self._earlier: tuple[float, float] | None = None
+        self._next_search = self._next_memory_read = 0.0
+
+    def next_read_in_s(self) -> float:
+        return self._busy_interval_s if self._times else _MAX_INTERVAL_S
+
+    def mark_edge(self) -> None:
+        if self._read_at is not None and time.perf_counter() - self._read_at >= _TICK_S:
+            self._read_cpu()
+
+    def read(self) -> Iterator[Reading]:
+        clock, cpu_s = self._read_cpu()
+        while self._totals:
+            yield self._totals.popleft()
+        (then, before_s), self._earlier = self._earlier or (clock, cpu_s), (clock, cpu_s)
+        load_pct = None
+        if clock - then >= _MIN_LOAD_INTERVAL_S:
+            load_pct = round(max(100 * (cpu_s - before_s) / (clock - then), 0), 1)
+        yield Reading("children", clock, {"children_cpu_pct": load_pct})
+        if (ram_bytes := self._ram_bytes()) is not None:
+            yield Reading("children_ram", clock, {"children_ram_bytes": ram_bytes})
+
+    def _read_cpu(self) -> tuple[float, float]:
+        """Return the clock, and the CPU time of all the processes since the first reading.
+
+        When a process is reaped, its whole time moves to its parent's account. Taking off what
+        we had already seen of it leaves the rest, and covers children too brief to be seen.
+        """
+        with self._lock:
+            processes = {*self._search(), *self._times}
+            reaped_s = _reaped_s()
+            self._unseen_s += reaped_s - self._reaped_by_us_s
+            self._reaped_by_us_s = reaped_s
+            for process in processes:
+                now, before = _times_of(process), self._times.pop(process, None)
+                if now:
+                    before = before or (now if self._read_at is None else (0.0, 0.0))
+                    self._seen_s += now[0] - before[0]
+                    self._unseen_s += now[1] - before[1]
+                    self._times[process] = now
+                elif process not in self._external:  # Whose time goes to a parent we do not watch.
+                    self._unseen_s -= sum(before or ())
+            clock = self._read_at = time.perf_counter()
+            cpu_s = self._seen_s + max(self._unseen_s, 0.0)
+            self._totals.append(Reading("children_cpu", clock, {"children_cpu_s": round(cpu_s, 6)}))
+            return clock, cpu_s
+
+    def _is_due(self, clock: float) -> bool:
+        return time.perf_counter() >= clock or self.context.stopping.is_set()
+
+    def _search(self) -> list[psutil.Process]:
+        """List the processes. That scans all of the machine's, so a costly search is spaced out."""
+        if not (self._external or _may_have_children()) or not self._is_due(self._next_search):
+            return []
+        start, this = time.thread_time(), this_process()
+        found = this.children(recursive=True)
+        for process in self._external:
+            with contextlib.suppress(psutil.Error):
+                found += [process, *process.children(recursive=True)]
+        self._next_search = time.perf_counter() + (time.thread_time() - start) / _MAX_SHARE
+        return [process for process in found if process != this]
+
+    def _ram_bytes(self) -> int | None:
+        """Return the processes' memory, or None if it is unknown or not yet due."""
+        processes = list(self._times)
+        if processes and not self._is_due(self._next_memory_read):
+            return None
+        start, sizes = time.thread_time(), []
+        for process in processes:
+            try:
+                sizes.append(self._memory_of(process))
+            except psutil.AccessDenied:
+                message = "The system hides some child processes' memory; it is left out."
+                self._data.note("children_hidden", message)
+            except psutil.Error:
+                sizes.append(0)  # It has just ended.
+        self._next_memory_read = time.perf_counter() + (time.thread_time() - start) / _MAX_SHARE
+        return None if processes and not sizes else sum(sizes)
+
+    def _memory_of(self, process: psutil.Process) -> int:
+        try:
+            memory = process.memory_full_info()
+        except psutil.AccessDenied:  # A server often runs as another user.
+            rss = process.memory_info().rss
+            message = "Another user's processes are weighed by RSS: shared pages may count twice."
+            self._data.note("children_rss", message)
+            return rss
+        # PSS splits a shared page among its users; RSS would count it in every fork.
+        return getattr(memory, "pss", memory.uss)
+
+    def describe(self) -> Measurements:
+        for pid in self.context.options.pids if self.context.stopping.is_set() else ():
+            if not _is_alive(pid):
+                message = f"Process {pid} ended; it is counted up to its last reading."
+                self._data.note("process_ended", message)
+        return self._data
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return psutil.pid_exists(pid)
+
+
+def _times_of(process: psutil.Process) -> tuple[float, float] | None:
+    """Return its own CPU time and that of the children it has reaped, or None once it is gone."""
+    with contextlib.suppress(psutil.Error):
+        if process.is_running():
+            times = process.cpu_times()
+            return times.user + times.system, times.children_user + times.children_system
+    return None
+
+
+def _reaped_s() -> float:
+    if sys.platform == "win32":
+        return 0.0
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _may_have_children() -> bool:
+    """Ask in one system call, instead of scanning every process. WNOWAIT reaps nothing."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True

@@ -1,0 +1,118 @@
+"""AMD GPUs, through the amdsmi package of ROCm 6.3 or later."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from llmprof_magic.collect.sensors.base import Unavailable
+from llmprof_magic.collect.sensors.gpu.base import Driver
+from llmprof_magic.data.recording import Gpu
+from llmprof_magic.data.units import MIB
+from llmprof_magic.errors import OptionError, describe
+
+
+@functools.cache
+def _is_on_the_path() -> bool:
+    return importlib.util.find_spec("amdsmi") is not None
+
+
+def _number(ask: Callable[[], Any], scale: float = 1) -> float | None:
+    """Return a reading, or None where a device without that sensor raises or answers "N/A"."""
+    with contextlib.suppress(Exception):
+        if isinstance(value := ask(), int | float):
+            return value * scale
+    return None
+
+
+class _Device:
+    def __init__(self, smi: Any, index: int, handle: Any) -> None:
+        self._smi, self.index, self._handle = smi, index, handle
+        self.gpu = Gpu(index, f"AMD GPU {index}", "")
+        self.worked: set[str] = set()
+        with contextlib.suppress(Exception):
+            if (name := self._ask("gpu_asic_info")["market_name"]) not in ("", "N/A"):
+                self.gpu.name = name
+            self.gpu.uuid = self._ask("gpu_device_uuid")
+        total = _number(lambda: self._ask("gpu_vram_usage")["vram_total"], MIB)
+        self.gpu.vram_total_bytes = round(total) if total else None
+        self.gpu.power_limit_w = (
+            _number(lambda: self._ask("power_cap_info")["power_cap"], 1e-6) or None
+        )
+        self.hip_index = _number(lambda: self._ask("gpu_enumeration_info")["hip_id"])
+        instant = _number(lambda: self._ask("power_info")["current_socket_power"])
+        self.gpu.power_reading = "instant" if instant else "averaged"
+        self._power_key = "current_socket_power" if instant else "average_socket_power"
+
+    def _ask(self, what: str, *arguments: Any) -> Any:
+        return getattr(self._smi, f"amdsmi_get_{what}")(self._handle, *arguments)
+
+    def _microjoules(self) -> Any:
+        count = self._ask("energy_count")
+        return count["energy_accumulator"] * count["counter_resolution"]
+
+    def _our_bytes(self, is_ours: Callable[[int], bool]) -> Any:
+        ours = [p for p in self._ask("gpu_process_list") if is_ours(p["pid"])]
+        return sum(p["memory_usage"]["vram_mem"] for p in ours) or None
+
+    def read(self, is_ours: Callable[[int], bool]) -> dict[str, float | None]:
+        smi = self._smi
+        hotspot = (smi.AmdSmiTemperatureType.HOTSPOT, smi.AmdSmiTemperatureMetric.CURRENT)
+        values = {
+            "vram_bytes": _number(lambda: self._ask("gpu_vram_usage")["vram_used"], MIB),
+            "vram_process_bytes": _number(lambda: self._our_bytes(is_ours)),
+            "power_w": _number(lambda: self._ask("power_info")[self._power_key]) or None,
+            "energy_j": _number(self._microjoules, 1e-6) or None,
+            "util_pct": _number(lambda: self._ask("gpu_activity")["gfx_activity"]),
+            "temperature_c": _number(lambda: self._ask("temp_metric", *hotspot)),
+            "sm_clock_mhz": _number(lambda: self._ask("clock_info", smi.AmdSmiClkType.GFX)["clk"]),
+        }
+        self.worked |= {name for name, value in values.items() if value is not None}
+        return values
+
+    def why_missing(self, column: str) -> str | None:
+        return None if column in self.worked else "not supported on this device"
+
+    def describe(self) -> Gpu:
+        return self.gpu
+
+
+class AmdDriver(Driver):
+    """amdsmi. It is never shut down, as that would also end torch's use of it."""
+
+    def __init__(self, wanted: tuple[int, ...] | None) -> None:
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):  # It prints when it has no library.
+                smi = importlib.import_module("amdsmi")
+            smi.amdsmi_init()
+            found = [_Device(smi, *each) for each in enumerate(smi.amdsmi_get_processor_handles())]
+        except Exception as error:
+            reason = f"there is no NVIDIA card, and amdsmi did not start ({describe(error)})"
+            raise Unavailable(reason, "Check amd-smi; the package must match your ROCm.") from None
+        if absent := set(wanted or ()) - {device.index for device in found}:
+            raise OptionError(f"There is no GPU {min(absent)}: amd-smi lists {len(found)}.")
+        self.devices = [found[index] for index in wanted] if wanted else _visible(found)
+        if not self.devices:
+            raise Unavailable("no AMD GPU is visible", "Check amd-smi and HIP_VISIBLE_DEVICES.")
+
+    @staticmethod
+    def is_installed() -> bool:
+        return "amdsmi" in sys.modules or _is_on_the_path()
+
+
+def _visible(devices: list[_Device]) -> list[_Device]:
+    """Return the devices that HIP sees, or all where its numbers cannot be matched to them."""
+    visible = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    words = [word.strip() for word in (visible or "").split(",") if word.strip()]
+    matchable = all(word.isdecimal() for word in words) and "ROCR_VISIBLE_DEVICES" not in os.environ
+    if visible is None or not matchable:
+        return devices
+    numbers = [None, *map(int, words)] if words else []
+    return [device for device in devices if device.hip_index in numbers]

@@ -1,0 +1,83 @@
+"""The energy of whole CPU sockets and their memory, from Linux's RAPL counters."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmprof_magic.collect import procfs
+from llmprof_magic.collect.sensors.base import (
+    PowerMeter,
+    Reading,
+    Sensor,
+    Unavailable,
+    is_apple_silicon,
+)
+
+_FOLDER = "sys/class/powercap"
+_PERMISSION = (
+    f"Run: sudo chmod a+r /{_FOLDER}/intel-rapl:*/energy_uj (until the next boot). Every user "
+    "can then read the power, which can leak what others compute."
+)
+
+
+class _Counter:
+    def __init__(self, zone: Path) -> None:
+        self._range_uj = int(procfs.read_text(zone / "max_energy_range_uj").strip() or 0)
+        self.file = procfs.KernelFile(zone / "energy_uj")
+        self._last_uj: int | None = None
+        self._total_uj = 0
+
+    def joules(self) -> float:
+        """Return the energy since the first call. The counter itself wraps within minutes."""
+        now_uj = int(self.file.read())
+        step_uj = 0 if self._last_uj is None else now_uj - self._last_uj
+        self._total_uj += step_uj if step_uj >= 0 else max(step_uj + self._range_uj, 0)
+        self._last_uj = now_uj
+        return self._total_uj / 1e6
+
+
+class RaplSensor(Sensor):
+    title = "RAPL"
+    quantities = ("cpu_power",)
+    min_interval_s = 0.05
+
+    @staticmethod
+    def applies() -> bool:
+        return not is_apple_silicon()
+
+    def open(self) -> None:
+        self._meter = PowerMeter()
+        self._counters: list[tuple[str, _Counter]] = []
+        try:
+            # Not psys or intel-rapl-mmio, nor a package's cores: they overlap the packages.
+            for zone in sorted((procfs.ROOT / _FOLDER).glob("intel-rapl:*")):
+                name = procfs.read_text(zone / "name").strip()
+                if name.startswith("package") or name == "dram":
+                    counter = _Counter(zone)
+                    self._counters.append(("dram" if name == "dram" else "cpu", counter))
+                    counter.joules()
+        except (OSError, ValueError) as error:
+            self.close()
+            if isinstance(error, PermissionError):
+                raise Unavailable("only root may read the RAPL counters", _PERMISSION) from None
+            raise Unavailable("the RAPL counters cannot be read") from None
+        if not any(kind == "cpu" for kind, _ in self._counters):
+            self.close()
+            raise Unavailable(
+                "this machine has no RAPL counters",
+                "They need Linux on an Intel or AMD processor, outside a virtual machine.",
+            )
+
+    def read(self) -> Iterator[Reading]:
+        totals_j: dict[str, float] = {}
+        for kind, counter in self._counters:
+            totals_j[kind] = totals_j.get(kind, 0.0) + counter.joules()
+        clock = time.perf_counter()
+        watts = self._meter.watts(clock, totals_j)
+        yield Reading("cpu_power", clock, {"cpu_energy_j": sum(totals_j.values()), **watts})
+
+    def close(self) -> None:
+        while self._counters:
+            self._counters.pop()[1].file.close()

@@ -1,0 +1,41 @@
+"""What torch's allocator holds on each CUDA device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from llmprof_magic.collect import torch_cuda
+from llmprof_magic.collect.sensors.base import Reading, Sensor
+
+
+class TorchSensor(Sensor):
+    title = "torch allocator"
+    min_interval_s = 0.05
+
+    def open(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def sample(self) -> list[Reading]:
+        return list(self.read()) if torch_cuda.running() else []
+
+    def read(self) -> Iterator[Reading]:
+        for index, allocator in self.context.gauges.read_torch().items():
+            if index not in self._names:
+                self._names[index] = self._name(index)
+            name = self._names[index]
+            values = {
+                f"{name}_torch_bytes": allocator.allocated_bytes,
+                f"{name}_torch_reserved_bytes": allocator.reserved_bytes,
+                f"{name}_torch_mark_bytes": allocator.peak_bytes,
+            }
+            yield Reading(f"{name}_torch", time.perf_counter(), values)
+
+    def _name(self, index: int) -> str:
+        """Return the device's name as NVML counts, or CUDA's own where it is not watched."""
+        gpus = self.context.gpus
+        if uuids := torch_cuda.uuids():
+            gpus = [gpu for gpu in gpus if torch_cuda.bare_uuid(gpu.uuid) == uuids[index]]
+        elif self.context.options.gpus is not None or torch_cuda.running().device_count() > 1:
+            gpus = []
+        return f"gpu{gpus[0].index}" if len(gpus) == 1 else f"cuda{index}"

@@ -1,0 +1,59 @@
+"""torch's CUDA allocator, read without importing torch or starting CUDA."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+
+class Allocator(NamedTuple):
+    allocated_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+
+
+def running() -> Any:
+    """Return `torch.cuda` if the user's code has started CUDA, else None."""
+    cuda = sys.modules.get("torch.cuda")
+    try:
+        return cuda if cuda is not None and cuda.is_initialized() else None
+    except (AttributeError, NameError):  # The cell is half way through importing torch.
+        return None
+
+
+def allocators() -> dict[int, Allocator]:
+    """Return each device on which torch has held memory, by its CUDA index."""
+    cuda = running()
+    found = {}
+    # Always pass an index: a thread's default device is 0, where a context costs memory.
+    for index in range(cuda.device_count() if cuda else 0):
+        stats = cuda.memory_stats_as_nested_dict(index)
+        if stats and stats["reserved_bytes"]["all"]["peak"]:
+            allocated = stats["allocated_bytes"]["all"]
+            reserved = stats["reserved_bytes"]["all"]["current"]
+            found[index] = Allocator(allocated["current"], allocated["peak"], reserved)
+    return found
+
+
+def reset_peaks() -> None:
+    for index in allocators():
+        running().reset_peak_memory_stats(index)
+
+
+def synchronize() -> None:
+    """Wait for queued work, on devices that are already in use."""
+    for index in allocators():
+        running().synchronize(index)
+
+
+def uuids() -> list[str] | None:
+    """Return the bare UUIDs of the devices that CUDA sees, in its order; None where unknown."""
+    cuda = running()
+    if cuda is None:
+        return None
+    found = [getattr(cuda.get_device_properties(i), "uuid", "") for i in range(cuda.device_count())]
+    return [bare_uuid(str(uuid)) for uuid in found] if all(found) else None
+
+
+def bare_uuid(uuid: str) -> str:
+    return uuid.removeprefix("GPU-").removeprefix("MIG-")

@@ -1,0 +1,1 @@
+"""Plain data: what a run leaves behind, how its metrics are named, and how it is stored."""

@@ -1,0 +1,161 @@
+"""What the models did: calls, requests and forward passes. Part of the saved format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from llmprof_magic.data.model_info import Cache
+from llmprof_magic.data.track import FloatArray, IntArray
+
+CallStatus = Literal["ok", "error", "interrupted", "running", "closed", "retried"]
+# Where a model ran: in this process, somewhere unknown, or in a server here or on another machine.
+Origin = Literal["process", "stream", "loopback", "remote"]
+CountedAs = Literal["tokens", "chunks"]
+Method = Literal["greedy", "sampled", "beam", "speculative"]
+# With "launch", the host's clock timed a device that works behind it.
+Timing = Literal["host", "events", "launch"]
+UNCOUNTED = -1
+
+
+@dataclass
+class Counters:
+    """CPU time and memory peaks, read at an interval's edges. None was not measured."""
+
+    cpu_s: float | None = None
+    overhead_cpu_s: float | None = None
+    ram_start_bytes: int | None = None
+    ram_peak_bytes: int | None = None
+    torch_peak_bytes: int | None = None
+
+
+def highest(peaks: Iterable[int | None]) -> int | None:
+    """Return the highest of the peaks that were measured."""
+    return max((peak for peak in peaks if peak is not None), default=None)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A library that serves requests, and what its hooks can tell."""
+
+    name: str
+    sees_steps: bool = False
+    """Whether each decoding step is timed as it runs. Otherwise only the output is, on arrival."""
+    sees_sizes: bool = False
+    """Whether the batch's shape, the weights and the KV cache are measured."""
+
+
+TRANSFORMERS = Engine("transformers", sees_steps=True, sees_sizes=True)
+OPENAI, STREAM = Engine("openai"), Engine("stream")
+_UNNAMED = Engine("")
+
+
+@dataclass
+class Request:
+    """One returned sequence. Counts leave out padding."""
+
+    prompt_tokens: int | None = None
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    """The prompt tokens that a given cache already held."""
+    token_ids: IntArray | None = None
+
+
+@dataclass
+class Call:
+    """One generation, of one or more sequences. Its first step is the prefill."""
+
+    start_s: float
+    duration_s: float
+    status: CallStatus
+    requests: list[Request]
+    step_ends_s: FloatArray = field(default_factory=FloatArray)
+    """When each step ended, in seconds since the call began."""
+    step_lengths: IntArray = field(default_factory=IntArray)
+    """The tokens that an unfinished sequence has gained by the end of each step."""
+    method: Method | None = None
+    timing: Timing = "host"
+    prefill: Counters = field(default_factory=Counters)
+    decode: Counters = field(default_factory=Counters)
+    model: int = 0
+    """A position in the recording's models."""
+    rows: int | None = None
+    """The size of the batch that the model ran, with every beam and returned sequence."""
+    rows_per_prompt: int = 1
+    width: int | None = None
+    """The length of the padded prompts."""
+    cached: bool | None = None
+    """Whether it was set to use a cache."""
+    cache: Cache | None = None
+    origin: Origin = "process"
+    streamed: bool = True
+    """Whether the output came piece by piece. If not, its one step is the whole answer."""
+    counted_as: CountedAs | None = "tokens"
+    """What the output counts are counts of. None where it was not counted at all."""
+    engine: Engine = _UNNAMED
+
+    def __post_init__(self) -> None:
+        if not self.engine.name:  # An older file, when the origin told the engine.
+            self.engine = {"process": TRANSFORMERS, "stream": STREAM}.get(self.origin, OPENAI)
+
+    @property
+    def is_served(self) -> bool:
+        return self.origin in ("loopback", "remote")
+
+    @property
+    def has_times(self) -> bool:
+        """Whether its times are a model's, and not those of a fault or a wait to try again."""
+        return self.status != "retried" and (self.status != "error" or self.engine.sees_steps)
+
+    @property
+    def in_chunks(self) -> bool:
+        return self.counted_as == "chunks" and bool(self.step_ends_s)
+
+    def check(self) -> None:
+        ends_s, lengths = [0, *self.step_ends_s, self.duration_s], [0, *self.step_lengths]
+        if ends_s != sorted(ends_s) or lengths != sorted(lengths):
+            raise ValueError("a call's steps are out of order")
+        if len(self.step_ends_s) != len(self.step_lengths):
+            raise ValueError("a call's steps have unequal columns")
+        for request in self.requests:
+            ids = request.token_ids
+            if not 0 <= request.output_tokens <= lengths[-1] or (
+                ids is not None and len(ids) != request.output_tokens
+            ):
+                raise ValueError("a request's tokens do not match its steps")
+            if not 0 <= request.cached_tokens <= (request.prompt_tokens or 0) < 2**31:
+                raise ValueError("a request's prompt count is impossible")
+
+
+@dataclass
+class Passes:
+    """One model's forward passes outside `generate`, on one thread, as columns."""
+
+    model: int
+    timing: Timing
+    start_s: FloatArray = field(default_factory=FloatArray)
+    duration_s: FloatArray = field(default_factory=FloatArray)
+    tokens: IntArray = field(default_factory=IntArray)
+    """The tokens that each pass read, or `UNCOUNTED` where the input is not tokens."""
+    positions: int = 0
+    """The tokens and padding of all passes."""
+    rows: int | None = None
+    """The size of the last batch."""
+    with_gradients: int = 0
+    """How many kept a graph although the model was in eval mode."""
+    cache: Cache | None = None
+    """The largest cache that a pass returned."""
+
+    def part(self, rows: slice) -> Passes:
+        """Return a copy of some rows. The tallies stay those of the whole."""
+        start_s, duration_s = FloatArray(self.start_s[rows]), FloatArray(self.duration_s[rows])
+        return replace(
+            self, start_s=start_s, duration_s=duration_s, tokens=IntArray(self.tokens[rows])
+        )
+
+    def check(self) -> None:
+        if not len(self.start_s) == len(self.duration_s) == len(self.tokens):
+            raise ValueError("forward passes have unequal columns")
+        if min(self.duration_s, default=0) < 0:
+            raise ValueError("a duration is negative")

@@ -1,0 +1,157 @@
+"""The crash journal: a file that a run keeps up as it goes, so that its data outlasts its process.
+
+Each line is JSON: what one part of the run has gained since that part's last line. A part is one
+measured window; a benchmark's result has several, and a sweep has several results. The writer holds
+a lock, which the system frees when it dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import uuid
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import platformdirs
+
+from llmprof_magic import faults
+from llmprof_magic.data import storage
+from llmprof_magic.data.recording import Snapshot
+
+_FIRST_WRITE_S, _WRITE_EVERY_S = 1.0, 1.75
+NEW, SEEN = ".journal", ".recovered"
+# Ours are known by name: a process may take its own lock, and closing any handle would free it.
+own_files: set[str] = set()
+_ENCODER = msgspec.json.Encoder(enc_hook=array.tolist)
+
+
+def folder() -> Path:
+    chosen = os.environ.get("LLMPROF_CACHE")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("llmprof-magic")
+
+
+@dataclass(eq=False)
+class _Part:
+    snapshot: Callable[[], Snapshot]
+    position: dict[str, int]
+    written: dict[object, int] = field(default_factory=dict)
+    """How many items of each list, track and set of passes are in the file."""
+    ended: bool = False
+
+    def unwritten(self, key: object, length: int) -> slice:
+        first, self.written[key] = self.written.get(key, 0), length
+        return slice(first, length)
+
+    def next_line(self) -> bytes:
+        recording, unfinished = self.snapshot()
+        finished, starts, gained = recording.timelines(), {}, unfinished.timelines()
+        for name in finished | gained:
+            items = finished.get(name, [])
+            rows = self.unwritten(name, len(items))
+            starts[name], gained[name] = rows.start, items[rows] + gained.get(name, [])
+        fields = vars(recording.with_timelines(gained)) | {
+            "label": recording.label.encode(errors="replace").decode(),
+            "tracks": {
+                name: track.plain(self.unwritten(("track", name), len(track)))
+                for name, track in recording.tracks.items()
+            },
+            "passes": [
+                each.part(self.unwritten(("passes", number), len(each.tokens)))
+                for number, each in enumerate(recording.passes)
+            ],
+        }
+        document = storage.header("profile") | {"recording": fields}
+        return _ENCODER.encode({**self.position, **starts, "gained": document}) + b"\n"
+
+
+class Journal:
+    """One journal file, made at the first `write`. Whoever makes a journal closes it."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _FIRST_WRITE_S
+        self._parts: list[_Part] = []
+        self._count = self._result = 0
+        self._file: IO[bytes] | None = None
+        self._closed = False
+        self._pid = os.getpid()
+        self._writing = threading.Lock()
+
+    def add_part(self, snapshot: Callable[[], Snapshot], *, warmup: bool) -> None:
+        """Begin the next part, which also says that the one before has ended."""
+        for part in self._parts[-1:]:
+            part.ended = True
+            part.written |= {"calls": 0, "spans": 0}  # Its end has put them in another order.
+        position = {"result": self._result, "part": self._count, "warm": warmup}
+        self._parts.append(_Part(snapshot, position))
+        self._count += 1
+
+    def next_result(self) -> None:
+        """Say that the parts so far make a finished result."""
+        self._result += 1
+
+    def due_in_s(self) -> float:
+        return max(self._due - time.monotonic(), 0.0)
+
+    def write(self) -> float:
+        """Write what is new, and return the seconds until the next write."""
+        self._due = time.monotonic() + _WRITE_EVERY_S
+        if self._closed or not self._writing.acquire(blocking=False):
+            return _WRITE_EVERY_S
+        try:
+            for part in list(self._parts):
+                ended, line = part.ended, part.next_line()
+                if self._opened().write(line) != len(line):
+                    raise OSError("the disk is full")
+                if ended:
+                    self._parts.remove(part)
+        except OSError as error:
+            faults.logger.info("This run has no crash journal: %s", error)
+            self._closed = True
+        finally:
+            self._writing.release()
+            if self._closed:
+                self.close()
+        return self.due_in_s()
+
+    def _opened(self) -> IO[bytes]:
+        if self._file is None:
+            folder().mkdir(0o700, parents=True, exist_ok=True)
+            self._path = folder() / f"{time.time_ns()}-{uuid.uuid4().hex}{NEW}"
+            own_files.add(self._path.name)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+            self._file = os.fdopen(os.open(self._path, flags, 0o600), "wb", 0)
+            lock(self._file, exclusive=True)
+        return self._file
+
+    def close(self) -> None:
+        """Remove the file. A write that hangs is not waited for: it comes here when it returns."""
+        self._closed = True
+        if os.getpid() != self._pid or not self._writing.acquire(blocking=False):
+            return
+        try:
+            file, self._file = self._file, None
+            self._parts.clear()
+            if file:
+                # First while it is locked, so that nobody takes it; Windows needs it closed.
+                for step in (self._path.unlink, file.close, self._path.unlink):
+                    with contextlib.suppress(OSError):
+                        step()
+                own_files.discard(self._path.name)
+        finally:
+            self._writing.release()
+
+
+def lock(file: IO[bytes], *, exclusive: bool) -> None:
+    """Lock a file. Unlike flock's, this lock is not inherited by a fork, which may live on."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.lockf(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,0 +1,75 @@
+"""The table of metrics. The summary, the card, the text and the exports all read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+# Values by the key of their metric. None was not measured.
+Metrics = dict[str, float | None]
+Aggregation = Literal["peak", "mean", "increase"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A summary figure. Its unit is the suffix of its key."""
+
+    key: str
+    title: str
+    better: Literal["lower", "higher"] | None = None
+    aggregation: Aggregation | None = None
+    """How it follows from its channel over an interval. None where the analysis derives it."""
+
+
+METRICS = {
+    metric.key: metric
+    for metric in (
+        Metric("wall_s", "Wall time", "lower"),
+        Metric("cpu_s", "CPU time", "lower"),
+        Metric("cpu_mean_pct", "Mean CPU"),
+        Metric("runs", "Runs"),
+        Metric("run_wall_s", "Time per run", "lower"),
+        Metric("ram_peak_bytes", "Peak RAM", "lower"),
+        Metric("ram_increase_bytes", "RAM increase", "lower"),
+        Metric("children_ram_peak_bytes", "Children's peak RAM", "lower", "peak"),
+        Metric("vram_peak_bytes", "Peak VRAM", "lower"),
+        Metric("vram_peak_pct", "Peak VRAM, of capacity", "lower"),
+        Metric("vram_process_peak_bytes", "Peak VRAM, our processes", "lower"),
+        Metric("torch_peak_bytes", "Peak in torch", "lower"),
+        Metric("gpu_util_mean_pct", "Mean GPU use"),
+        Metric("gpu_power_mean_w", "Mean GPU power", "lower"),
+        Metric("gpu_power_peak_w", "Peak power", "lower"),
+        Metric("gpu_power_peak_pct", "Peak power, of limit", "lower"),
+        Metric("gpu_energy_j", "GPU energy", "lower"),
+        Metric("cpu_energy_j", "CPU energy", "lower", "increase"),
+        Metric("cpu_energy_estimate_j", "CPU energy (estimate)", "lower"),
+        Metric("requests", "Requests"),
+        Metric("prompt_tokens", "Prompt tokens"),
+        Metric("output_tokens", "Output tokens"),
+        Metric("forward_calls", "Forward passes"),
+        Metric("ttft_s", "First token (TTFT)", "lower"),
+        Metric("tpot_s", "Per token (TPOT)", "lower"),
+        Metric("latency_s", "Latency", "lower"),
+        Metric("ttft_p95_s", "TTFT, 95th percentile", "lower"),
+        Metric("latency_p95_s", "Latency, 95th percentile", "lower"),
+        Metric("forward_latency_s", "Forward pass", "lower"),
+        Metric("prefill_tokens_per_s", "Prefill tokens", "higher"),
+        Metric("load_s", "Loading", "lower"),
+        Metric("itl_p50_s", "Step gap (ITL), median", "lower"),
+        Metric("itl_p95_s", "Step gap (ITL), 95th percentile", "lower"),
+        Metric("output_tokens_per_s", "Throughput", "higher"),
+        Metric("requests_per_s", "Request rate", "higher"),
+        Metric("gpu_energy_per_token_j", "GPU energy per token", "lower"),
+        Metric("cpu_energy_per_token_j", "CPU energy per token", "lower"),
+        Metric("overhead_cpu_s", "Profiler's own CPU time", "lower"),
+    )
+}
+
+_KEYS = list(METRICS)
+TOKEN_KEYS = tuple(_KEYS[_KEYS.index("requests") : _KEYS.index("overhead_cpu_s")])
+# The metrics that a span or a phase has too.
+HARDWARE_KEYS = (
+    "cpu_s",
+    "cpu_mean_pct",
+    *_KEYS[_KEYS.index("ram_peak_bytes") : _KEYS.index("requests")],
+)

@@ -1,0 +1,75 @@
+"""Descriptions of a model, of its cache, and of a device's speed. Part of the saved format."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The sizes that decide what a token costs a decoder."""
+
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    head_size: int
+    vocabulary: int
+    element_bytes: int
+    multiplied: int
+    """The number of weights that multiply each token, apart from the output layer's."""
+    read_bytes: int
+    """The weights that a step reads: all but the embedding tables."""
+    experts: bool = False
+    encoder: bool = False
+    eager_attention: bool = False
+    """Whether the scores of every pair of tokens are held at once."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    """Its id on the hub or its folder, else the name of its class."""
+    dtype: str | None = None
+    device: str | None = None
+    shape: Architecture | None = None
+
+    @property
+    def short_name(self) -> str:
+        """A hub id as it is, or the last folder of a path."""
+        if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name):
+            return self.name
+        return PureWindowsPath(self.name).name or self.name  # It splits at either slash.
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The measured sizes of a KV cache. All but the peak are for one row of the batch."""
+
+    peak_bytes: int
+    rows: int
+    token_bytes: int = 0
+    """What a token adds to the layers that keep every token."""
+    windows: tuple[tuple[int, int], ...] = ()
+    """For sliding-window layers: the tokens that they keep, and their bytes a token."""
+    encoder_token_bytes: int = 0
+    state_bytes: int = 0
+    """The state of recurrent layers, which does not grow."""
+    reserved_tokens: int | None = None
+    """The capacity of a static cache."""
+    spare_tokens: int = 0
+    """The part of that capacity that even the longest output would not have used."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A device's measured memory bandwidth and arithmetic throughput."""
+
+    device: str
+    dtype: str
+    bytes_per_s: float
+    flops_per_s: float
+    fast_cache_bytes: int | None = None
+    """The size of the processor's last level of cache."""

@@ -1,0 +1,221 @@
+"""The recording: everything measured in a run, before any metric is derived from it.
+
+These fields are the saved format. A new one needs a default that is right for older files.
+Times are seconds since the measured window opened.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from llmprof_magic.data.channels import CHANNELS, GPU_CHANNELS, GPU_PREFIX, Channel
+from llmprof_magic.data.inference import Call, Counters, Passes
+from llmprof_magic.data.metrics import Metric
+from llmprof_magic.data.model_info import Calibration, Model
+from llmprof_magic.data.notes import Noted
+from llmprof_magic.data.track import Floats, Track
+
+Status = Literal["ok", "error", "interrupted", "crashed"]
+SpanKind = Literal["user", "load"]
+Value = bool | int | float | str | None
+
+
+@dataclass
+class Span:
+    """An interval that the user named, or the loading of a model."""
+
+    name: str
+    start_s: float
+    duration_s: float
+    counters: Counters = field(default_factory=Counters)
+    kind: SpanKind = "user"
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
+
+
+@dataclass(slots=True)
+class Run:
+    """One finished repeat of a benchmark."""
+
+    start_s: float
+    duration_s: float
+    cpu_s: float | None = None
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
+
+
+@dataclass(slots=True)
+class Event:
+    """Something that a tracer saw. It is saved, recovered and exported with no further code."""
+
+    name: str
+    start_s: float
+    duration_s: float = 0.0
+    details: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass
+class Gpu:
+    """A watched GPU. Its readings are the columns that start with `prefix`."""
+
+    index: int
+    name: str
+    uuid: str
+    vram_total_bytes: int | None = None
+    power_limit_w: float | None = None
+    power_reading: Literal["instant", "averaged"] | None = None
+
+    @property
+    def prefix(self) -> str:
+        return f"gpu{self.index}_"
+
+
+@dataclass
+class Missing:
+    """Why a quantity has no readings, and how to get them."""
+
+    reason: str
+    remedy: str = ""
+
+
+@dataclass(kw_only=True)
+class Measurements(Noted):
+    """What one collector has gathered. A recording is those of all collectors, combined."""
+
+    tracks: dict[str, Track] = field(default_factory=dict)
+    channels: list[Channel] = field(default_factory=list)
+    """The channels that sensors declared, beyond the built-in ones."""
+    spans: list[Span] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    passes: list[Passes] = field(default_factory=list)
+    events: dict[str, list[Event]] = field(default_factory=dict)
+    """Tracers' events, by their kind. One collector owns a kind, and only appends to it."""
+    models: list[Model] = field(default_factory=list)
+    weights: dict[str, int] = field(default_factory=dict)
+    """Bytes by device, of the heaviest set of models that were alive at once."""
+    gpus: list[Gpu] = field(default_factory=list)
+    others_ram_bytes: int | None = None
+    """What other processes held of the RAM limit, at the end."""
+    missing: dict[str, Missing] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def combine(parts: Iterable[Measurements]) -> Measurements:
+        """Join lists and mappings into new ones. Of any other field, keep the last value."""
+        whole = Measurements()
+        joined = vars(whole)
+        for part in parts:
+            for name, value in vars(part).items():
+                if isinstance(value, list):
+                    joined[name] += value
+                elif isinstance(value, dict):
+                    joined[name] |= value
+                elif value is not None:
+                    joined[name] = value
+        return whole
+
+    def timelines(self) -> dict[str, list[Any]]:
+        """Return every list whose items have a `start_s` and a `duration_s`, by its name."""
+        events = {f"events.{kind}": items for kind, items in self.events.items()}
+        return {"spans": self.spans, "calls": self.calls, **events}
+
+
+@dataclass
+class Recording(Measurements):
+    """One run, or the repeats of one benchmark."""
+
+    label: str
+    started_at: str
+    status: Status
+    wall_s: float
+    error: str | None = None
+    counters: Counters = field(default_factory=Counters)
+    ram_limit_bytes: int | None = None
+    cpu_limit_cores: float | None = None
+    runs: list[Run] | None = None
+    """The repeats. None where the whole window is the one run."""
+    warmup: Recording | None = None
+    load: Recording | None = None
+    """The loading of the model, where that was measured apart."""
+    interleaving: str | None = None
+    """An id shared by recordings that took turns, whose runs therefore pair up in order."""
+    out_of_memory: bool = False
+    pids: list[int] = field(default_factory=list)
+    cpu_watts: float | None = None
+    """The user's figure for the CPU's power at full load."""
+    calibration: Calibration | None = None
+
+    def check(self) -> None:
+        """Raise `ValueError` if the parts contradict each other, as in an edited file."""
+        timed = (item for items in self.timelines().values() for item in items)
+        if self.wall_s < 0 or any(item.duration_s < 0 for item in timed):
+            raise ValueError("a duration is negative")
+        if (roof := self.calibration) and min(roof.bytes_per_s, roof.flops_per_s) <= 0:
+            raise ValueError("a calibration is not positive")
+        if not all(metric.aggregation for metric in self.declared_metrics.values()):
+            raise ValueError("a channel's metric has no aggregation")
+        for nested in filter(None, [self.warmup, self.load]):
+            if nested.warmup or nested.load:
+                raise ValueError("a warm-up or load has one of its own")
+            nested.check()
+        works: list[Call | Passes] = [*self.calls, *self.passes]
+        for work in works:
+            work.check()
+            if not 0 <= work.model < len(self.models):
+                raise ValueError("a call names a model that is not listed")
+
+    def timelines(self) -> dict[str, list[Any]]:
+        return super().timelines() | ({} if self.runs is None else {"runs": self.runs})
+
+    def with_timelines(self, timelines: Mapping[str, list[Any]]) -> Recording:
+        """Return a copy that has these lists in place of its own."""
+        lists: dict[str, Any] = {"events": {}}
+        for name, items in timelines.items():
+            if name.startswith("events."):
+                lists["events"][name.removeprefix("events.")] = items
+            else:
+                lists[name] = items
+        return replace(self, **lists)
+
+    @property
+    def all_channels(self) -> list[Channel]:
+        return [*CHANNELS, *self.channels]
+
+    @property
+    def declared_metrics(self) -> dict[str, Metric]:
+        """The metrics of the channels that sensors declared, by key."""
+        return {metric.key: metric for channel in self.channels for metric in channel.metrics}
+
+    def kind_of(self, column: str) -> str:
+        """Return whether a column is a "level", a "total" or a "mark"."""
+        name = GPU_PREFIX.sub("", column)
+        known = self.all_channels if name == column else GPU_CHANNELS
+        return next((channel.kind for channel in known if channel.column == name), "level")
+
+    def track_of(self, column: str) -> Track | None:
+        return next((track for track in self.tracks.values() if column in track.names), None)
+
+    def readings(self, column: str) -> tuple[Floats, Floats]:
+        """Return the times and values of a column's successful readings, which may be none."""
+        track = self.track_of(column)
+        if track is None:
+            return np.empty(0), np.empty(0)
+        t_s, values = track.series(column)
+        read = np.isfinite(values)
+        return t_s[read], values[read]
+
+
+class Snapshot(NamedTuple):
+    """A run at some moment. A later snapshot only adds to the lists of `recording`."""
+
+    recording: Recording
+    unfinished: Measurements = Measurements()
+    """The spans, calls and events that are still under way, as they stand."""

@@ -1,0 +1,92 @@
+"""Finding and reading the journals of processes that have died."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+
+from llmprof_magic.data import storage
+from llmprof_magic.data.journal import NEW, SEEN, folder, lock, own_files
+from llmprof_magic.data.merge import merge_blocks
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.errors import FileError
+
+KEPT_S = 7 * 24 * 3600
+
+
+def orphans(*, unseen_only: bool = False) -> Iterator[Path]:
+    """Yield the journals whose writers have died, oldest first, and remove expired ones."""
+    with contextlib.suppress(OSError):
+        for path in sorted(folder().iterdir()):
+            theirs = path.suffix in (NEW, SEEN) and path.name not in own_files
+            if theirs and _is_orphan(path) and (path.suffix == NEW or not unseen_only):
+                yield path
+
+
+def _is_orphan(path: Path) -> bool:
+    try:
+        status = path.stat()
+        if not path.is_file():
+            return False
+        if sys.platform == "win32":
+            path.rename(path)  # It fails while another process has the file open.
+        expired = time.time() - status.st_mtime > KEPT_S
+        if status.st_size:  # An empty one may be about to be locked.
+            with path.open("rb") as file:
+                lock(file, exclusive=False)
+        if expired:
+            path.unlink()
+    except OSError:
+        return False
+    return bool(status.st_size) and not expired
+
+
+def read(path: Path) -> list[Recording]:
+    """Rebuild a journal's recordings from its whole lines, and mark the file as seen."""
+    results: dict[int, tuple[dict[int, Recording], dict[int, Recording]]] = {}
+    faults = (OSError, ValueError, LookupError, TypeError, FileError, msgspec.MsgspecError)
+    with contextlib.suppress(*faults, OverflowError, RecursionError), path.open("rb") as file:
+        for line in file:
+            entry = json.loads(line)
+            gained = cast(Recording, storage.from_document(entry["gained"]))
+            measured, warm = results.setdefault(entry.get("result", 0), ({}, {}))
+            parts = warm if entry.get("warm") else measured
+            earlier = parts.get(entry["part"])
+            parts[entry["part"]] = _joined(earlier, gained, entry) if earlier else gained
+    with contextlib.suppress(OSError):
+        path.rename(path.with_suffix(SEEN))
+    recordings = [
+        merge_blocks([*measured.values()], [*warm.values()])
+        for measured, warm in results.values()
+        if measured or warm
+    ]
+    for last in recordings[-1:]:
+        last.status = "crashed"
+        last.calls.sort(key=lambda call: call.start_s)
+        message = "Its process died. The last second or two are missing, and so the true peaks."
+        last.note("crashed", message)
+    return recordings
+
+
+def _joined(earlier: Recording, gained: Recording, starts: dict[str, Any]) -> Recording:
+    """Add a line to those before it. What was unfinished in `earlier` is in `gained` again."""
+    timelines = earlier.timelines()
+    for name, items in gained.timelines().items():
+        kept = timelines.setdefault(name, [])
+        kept[starts.get(name, len(kept)) :] = items
+    for name, track in earlier.tracks.items():
+        if name in gained.tracks:
+            track.extend(gained.tracks[name])
+        gained.tracks[name] = track
+    for before, after in zip(earlier.passes, gained.passes, strict=False):
+        for column in ("start_s", "duration_s", "tokens"):
+            getattr(before, column).extend(getattr(after, column))
+            setattr(after, column, getattr(before, column))
+    return gained.with_timelines(timelines)

@@ -1,0 +1,161 @@
+"""The JSON form of a recording; docs/results.md describes it."""
+
+from __future__ import annotations
+
+import json
+import math
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.track import FloatArray, IntArray, Track
+from llmprof_magic.data.units import GIB
+from llmprof_magic.errors import FileError
+from llmprof_magic.version import __version__
+
+FORMAT = "llmprof-magic"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = GIB
+
+Result = Recording | ComparisonData
+# By the kind that a file names: its class, and the key that holds it.
+_KINDS: dict[str, tuple[type[Recording] | type[ComparisonData], str]] = {
+    "profile": (Recording, "recording"),
+    "comparison": (ComparisonData, "lineup"),
+}
+
+
+@dataclass
+class _StoredTrack:
+    interval_s: float
+    t_s: list[float]
+    columns: dict[str, list[float | None]]
+
+
+def header(kind: str) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "written_by": __version__,
+    }
+
+
+def to_document(result: Result) -> dict[str, Any]:
+    kind = next(kind for kind, (shape, _) in _KINDS.items() if isinstance(result, shape))
+    return header(kind) | {_KINDS[kind][1]: msgspec.to_builtins(result, enc_hook=encode_column)}
+
+
+def from_document(document: Any) -> Result:
+    _check_header(document)
+    shape, key = _KINDS[document["kind"]]
+    result = msgspec.convert(document.get(key), shape, dec_hook=_decode)
+    result.check()
+    return result
+
+
+def encode(result: Result, derived: Mapping[str, Any]) -> bytes:
+    """Return strict JSON. `derived` is for other programs: loading works it out afresh."""
+    document = to_document(result) | dict(derived)
+    content = json.dumps(document, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    if len(content) > MAX_FILE_BYTES:
+        raise FileError("This result is over 1 GiB as JSON and could not be loaded; save a CSV.")
+    return content
+
+
+def read(path: Path) -> Result:
+    """Load a saved result, or raise `FileError` with the reason."""
+    try:
+        return from_document(_parse(_read_bytes(path)))
+    except OSError as error:
+        raise FileError(f"Cannot load {path}: {error.strerror or error}.") from None
+    except FileError as error:
+        raise FileError(f"Cannot load {path}: {error}.") from None
+    except (msgspec.ValidationError, ValueError, OverflowError, RecursionError) as error:
+        raise FileError(f"Cannot load {path}: it is damaged ({error}).") from None
+
+
+def _read_bytes(path: Path) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise FileError("it is not a regular file")
+    if status.st_size > MAX_FILE_BYTES:
+        raise FileError(f"at {status.st_size:,} bytes it is over the limit of 1 GiB")
+    if not status.st_size:
+        raise FileError("it is empty")
+    return path.read_bytes()
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return json.loads(content, parse_constant=_finite, parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        head = content[:64].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+        start = f'{{"format":"{FORMAT}"'.encode()
+        if head and start.startswith(b"".join(head.split())[: len(start)]):
+            raise FileError(f"it is truncated or damaged ({error})") from None
+        raise FileError("it is not an llmprof-magic result; only .json results load") from None
+
+
+def _finite(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return value
+
+
+def _check_header(document: Any) -> None:
+    if isinstance(document, dict) and "traceEvents" in document:
+        raise FileError("it is a trace, for Perfetto; only a result saved as plain .json loads")
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise FileError("it is JSON, but not an llmprof-magic result")
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError("no valid format_version")
+    if version > FORMAT_VERSION:
+        raise FileError(
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade llmprof-magic"
+        )
+    if document.get("kind") not in list(_KINDS):
+        raise FileError("it holds a kind of result that is newer than this release; upgrade")
+
+
+def encode_column(value: Track | FloatArray | IntArray) -> Any:
+    return _encode_track(value) if isinstance(value, Track) else value.tolist()
+
+
+def _decode(kind: type, value: Any) -> Track | FloatArray | IntArray:
+    if kind is FloatArray:
+        return FloatArray(msgspec.convert(value, list[float]))
+    return IntArray(msgspec.convert(value, list[int])) if kind is IntArray else _decode_track(value)
+
+
+def _encode_track(track: Track) -> dict[str, Any]:
+    stored = track.plain(slice(len(track)))
+    return stored | {"columns": {name: _strict(each) for name, each in stored["columns"].items()}}
+
+
+def _strict(values: list[float]) -> list[float | None]:
+    return [None if v != v else int(v) if v.is_integer() else v for v in values]
+
+
+def _decode_track(value: Any) -> Track:
+    stored = msgspec.convert(value, _StoredTrack)
+    if stored.interval_s <= 0 or np.any(np.diff(stored.t_s) < 0):
+        raise ValueError("a track's times are out of order")
+    for name, column in stored.columns.items():
+        if len(column) != len(stored.t_s):
+            raise ValueError(f"{name} has {len(column)} values for {len(stored.t_s)} times")
+    columns = {
+        name: (math.nan if v is None else v for v in column)
+        for name, column in stored.columns.items()
+    }
+    return Track(stored.interval_s, stored.t_s, columns)

@@ -1,0 +1,130 @@
+"""How far a benchmark has come. Nothing here runs while a run is being timed."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import sys
+import time
+import uuid
+from typing import NamedTuple
+
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.units import printable
+from llmprof_magic.display.output import NotebookOutput, Output, current_output, notebook_shell
+from llmprof_magic.render import html
+from llmprof_magic.render.report import Report
+
+# The kernel cannot hear when the page has drawn a frame, so it waits about as long as that takes.
+FIRST_PAINT_S = 1.0
+_PAINT_S = 0.3
+_LOG_EVERY_S = 5.0
+
+
+class Update(NamedTuple):
+    """What a benchmark is doing, the share that is done, and the time that is left."""
+
+    text: str
+    share: float
+    left_s: float | None = None
+
+    def __str__(self) -> str:
+        if self.left_s is None:
+            return printable(self.text, 200)
+        seconds = math.ceil(self.left_s)
+        left = f"{seconds} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+        return f"{printable(self.text, 200)} · about {left} left"
+
+    def html(self) -> str:
+        return str(html.render("progress", message=str(self), share=self.share))
+
+
+class Progress:
+    """A display of progress. This one shows nothing but, with `output`, the card at the end."""
+
+    draws = False
+
+    def __init__(self, output: Output | None = None) -> None:
+        self._output = output
+
+    def update(self, update: Update) -> None:
+        """Show how far it has come. This is quick enough to call between two runs."""
+
+    def draw(self, recording: Recording) -> None:
+        """Bring the chart up to date, and wait until the page should have drawn it."""
+
+    def close(self, report: Report | None) -> None:
+        if self._output and report:
+            self._output.close(report)
+        elif self._output:
+            self._output.abandon()
+
+
+class TerminalProgress(Progress):
+    """One line that is written over, on a terminal. A log gets a line now and then."""
+
+    _width = 0
+    _logged_at = -math.inf
+
+    def update(self, update: Update) -> None:
+        if sys.stderr.isatty():
+            self._overwrite(str(update)[: shutil.get_terminal_size().columns - 1])
+        elif update.left_s is not None and time.monotonic() - self._logged_at > _LOG_EVERY_S:
+            self._logged_at = time.monotonic()
+            print(update, file=sys.stderr, flush=True)
+
+    def _overwrite(self, line: str) -> None:
+        print(f"\r{'':<{self._width}}\r{line}", end="", file=sys.stderr, flush=True)
+        self._width = len(line)
+
+    def close(self, report: Report | None) -> None:
+        if self._width:
+            self._overwrite("")
+        super().close(report)
+
+
+class _LineProgress(Progress):
+    """A bar in the notebook, which goes away at the end."""
+
+    _display: dict[str, str] | None = None
+
+    def update(self, update: Update) -> None:
+        self._publish({"text/html": update.html(), "text/plain": str(update)})
+
+    def _publish(self, data: dict[str, str]) -> None:
+        again, self._display = self._display, self._display or {"display_id": uuid.uuid4().hex}
+        notebook_shell().display_pub.publish(data, transient=self._display, update=bool(again))
+
+    def close(self, report: Report | None) -> None:
+        if self._display:
+            self._publish({"text/plain": ""})
+        super().close(report)
+
+
+class _ChartProgress(Progress):
+    draws = True
+
+    def __init__(self, output: NotebookOutput) -> None:
+        super().__init__(output)
+        self._chart = output
+        self._paint_s = FIRST_PAINT_S
+        output.show_widget("", "Benchmarking…")
+
+    def update(self, update: Update) -> None:
+        self._chart.show_head(update.html())
+
+    def draw(self, recording: Recording) -> None:
+        self._chart.show_chart(recording)
+        time.sleep(self._paint_s)
+        self._paint_s = _PAINT_S
+
+
+def current_progress(wanted: bool, *, live: bool = False, card: bool = False) -> Progress:
+    """Return the display of progress that suits where this process runs."""
+    output = current_output(live=live) if card else None
+    if isinstance(output, NotebookOutput) and live:
+        return _ChartProgress(output)
+    if wanted and notebook_shell():
+        return _LineProgress(output)
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return (TerminalProgress if wanted and on_terminal else Progress)(output)

@@ -1,0 +1,20 @@
+"""IPython: the magics, running a cell under them, and the workbench."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llmprof_magic.ipython.panel import Workbench
+
+
+def workbench(models: str | Sequence[str] | None = None, **options: Any) -> Workbench:
+    """Return a panel over `compare_models`. It runs in the background, and fills `.result`.
+
+    `models`, `prompts`, `dtypes`, `batch_sizes`, `max_new_tokens`, `repeat`, `device` and `chat`
+    fill its fields in. Other options of `compare_models` apply as they are.
+    """
+    from llmprof_magic.ipython.panel import Workbench  # ipywidgets is slow to import.
+
+    return Workbench(models, **options)

@@ -1,0 +1,109 @@
+"""Running a cell or a statement once under the magic, and leaving its result for the user."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from llmprof_magic import faults
+from llmprof_magic.comparison import Comparison
+from llmprof_magic.data.units import printable
+from llmprof_magic.display.output import Output, current_output
+from llmprof_magic.errors import LLMProfError, OptionError
+from llmprof_magic.ipython.options import MagicOptions
+from llmprof_magic.profile import Profile
+from llmprof_magic.profiler import Profiler
+
+RESULT_NAME = "llmprof_result"
+
+
+@contextlib.contextmanager
+def as_usage_errors(unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Show our errors as one line with no traceback, `unless` the user's code raised them."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except LLMProfError as error:
+        if unless():
+            raise
+        raise UsageError(printable(str(error), 1000)) from None
+
+
+def store(shell: Any, options: MagicOptions, result: Profile | Comparison) -> None:
+    """Leave a result in the user's variables, and in the files they asked for."""
+    name = options.name or RESULT_NAME
+    shell.user_ns.update({RESULT_NAME: result, name: result})
+    for path in options.cell.save:
+        try:
+            result.save(path)
+        except Exception as error:
+            reason = error if isinstance(error, LLMProfError) else faults.report("Saving", error)
+            print(f"Not saved. {reason} The result is in `{name}`.", file=sys.stderr)
+
+
+class MagicRun(Profiler):
+    """A profiler that the magic's options have set up."""
+
+    def __init__(self, shell: Any, options: MagicOptions) -> None:
+        self._shell, self._options = shell, options
+        with as_usage_errors():
+            if options.repeats:
+                raise OptionError("Options that repeat a cell cannot come from a {variable}.")
+            super().__init__(**vars(options.sampling))
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.__exit__(None, error, None)
+
+    def start(self) -> MagicRun:
+        with as_usage_errors():
+            super().start()
+        return self
+
+    def _new_output(self) -> Output | None:
+        cell = self._options.cell
+        return None if cell.quiet else current_output(live=cell.live)
+
+    def _keep(self, profile: Profile) -> None:
+        store(self._shell, self._options, profile)
+
+
+class Code:
+    """Code that we run ourselves: the line form, repeats, and direct calls of `run_cell_magic`.
+
+    It is compiled once, before the window opens, and kept where tracebacks find its lines.
+    """
+
+    def __init__(self, shell: Any, source: str) -> None:
+        self._shell = shell
+        text = shell.transform_cell(source)
+        name = shell.compile.cache(text, shell.execution_count, raw_code=source)
+        tree = shell.transform_ast(shell.compile.ast_parse(text, filename=name))
+        self._last: CodeType | None = None
+        self._silenced = text.rstrip().endswith(";")
+        with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            if tree.body and isinstance(tree.body[-1], ast.Expr):
+                self._last = shell.compile(ast.Expression(tree.body.pop().value), name, "eval")
+            self._body: CodeType = shell.compile(tree, name, "exec")
+        if any(code and code.co_flags & inspect.CO_COROUTINE for code in (self._body, self._last)):
+            raise UsageError(
+                "Top-level await needs %%llmprof as the first line of the cell, and a single run."
+            )
+
+    def run(self, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run it, and return the value of a last expression, as a cell would show it."""
+        __tracebackhide__ = True
+        local_ns = self._shell.user_ns if local_ns is None else local_ns
+        return self.run_in(self._shell.user_global_ns, local_ns)
+
+    def run_in(self, global_ns: dict[str, Any], local_ns: dict[str, Any] | None = None) -> Any:
+        __tracebackhide__ = True
+        exec(self._body, global_ns, local_ns)
+        value = eval(self._last, global_ns, local_ns) if self._last else None
+        return None if self._silenced else value

@@ -1,0 +1,156 @@
+"""The magics, and putting them into a shell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import needs_local_scope, no_var_expand
+from IPython.display import display
+
+from llmprof_magic import doctor
+from llmprof_magic.comparison import Comparison, compare
+from llmprof_magic.data import recovery
+from llmprof_magic.data.units import counted
+from llmprof_magic.errors import OptionError
+from llmprof_magic.ipython import cell
+from llmprof_magic.ipython.execute import Code, MagicRun, as_usage_errors
+from llmprof_magic.ipython.options import option_help, parse, split_statement
+from llmprof_magic.ipython.repeats import Repeats
+from llmprof_magic.ipython.rewrite import TextRewriter, TreeRewriter
+from llmprof_magic.options import Parser
+from llmprof_magic.profile import Profile
+
+MANUAL = f"""\
+Profile tokens, VRAM, power, GPU use, CPU and RAM while code runs, with a live chart.
+
+Usage::
+
+    %%llmprof [NAME] [options]
+    out = model.generate(**inputs, max_new_tokens=64)
+
+    p = %llmprof [options] STATEMENT
+
+The code runs once, as it would without the magic. The result goes into NAME,
+and always into `llmprof_result`, even if the code fails or is interrupted.
+On the option line, {{name}} expands to a variable's value; code never expands.
+
+Options:
+
+{option_help()}
+
+Each of --threads runs on a copy of the namespace, and N may be a swept variable.
+
+The result:
+
+.summary                    figures, such as ttft_s, tpot_s, ram_peak_bytes, gpu_energy_j
+.requests, .steps, .phases  DataFrames of what the model did
+.samples, .gpus, .spans     DataFrames of what the hardware did
+.runs, .warmups             DataFrames of the repeats
+.status                     "ok", "error" or "interrupted"
+.notes                      why a figure is None, or only approximate
+.environment                hardware and versions
+.memory, .findings          where the memory went; likely causes of slowness
+.explain()                  what bounds the speed, on a roofline
+.forecast(batch, prompt, new)  the memory of another batch, and whether it fits
+.replay()                   a slider through the run, token by token
+.plot()                     the chart as a Bokeh layout
+.show_tokens()              the generated text, coloured by latency
+.save(path)                 read a .json back with llmprof_magic.load(path)
+
+A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table.
+transformers and the openai client are seen as they are; for another engine,
+loop over llmprof_magic.stream(tokens).
+Name an interval of the timeline with `with llmprof_magic.span("name"):`.
+llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
+which sensors work here. After a kernel dies, see llmprof_magic.recover().
+A run resets torch's and the system's peak-memory counters as it starts,
+unless --no-reset-peaks is given.
+"""
+
+
+class LLMProfMagics:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def cell(self, line: str, body: str | int | None) -> Any:
+        if not isinstance(body, str):  # The start line of a rewritten cell.
+            return cell.begin(self._shell, line, body)
+        __tracebackhide__ = True
+        with as_usage_errors():
+            options = parse(line)
+        code = Code(self._shell, body)
+        if options.repeats:
+            repeats = Repeats(self._shell, options, code)
+            repeats.run()
+            return repeats.value
+        with MagicRun(self._shell, options):
+            return code.run()
+
+    @no_var_expand
+    @needs_local_scope
+    def line(self, line: str, local_ns: dict[str, Any] | None = None) -> Profile | Comparison:
+        __tracebackhide__ = True
+        words, statement = split_statement(line)
+        if not statement:
+            raise UsageError("%llmprof needs a statement to run; for a cell, write %%llmprof.")
+        with as_usage_errors():
+            options = parse(self._shell.var_expand(words, 2))
+        code = Code(self._shell, statement)
+        if options.repeats:
+            return Repeats(self._shell, options, code, local_ns).run()
+        with MagicRun(self._shell, options) as run:
+            code.run(local_ns)
+        return run.result
+
+    @needs_local_scope
+    def compare(self, line: str, local_ns: dict[str, Any] | None = None) -> Comparison:
+        """Show and return a Comparison of earlier results. The first is the baseline.
+
+        Usage: %llmprof_compare NAME NAME... [--metric KEY] [--quiet]
+        """
+        parser = Parser(add_help=False)
+        parser.add_argument("names", metavar="NAME", nargs="+")
+        parser.add_argument("--metric")
+        parser.add_argument("--quiet", action="store_true")
+        known = {**self._shell.user_ns, **(local_ns or {})}
+        with as_usage_errors():
+            given = parser.parse_intermixed_args(line.partition("#")[0].replace(",", " ").split())
+            for name in given.names:
+                if not isinstance(known.get(name), Profile | Comparison):
+                    raise OptionError(f"{name} is not the name of a result.")
+            comparison = compare(*(known[name] for name in given.names), metric=given.metric)
+        if not given.quiet:
+            display(comparison)
+        return comparison
+
+    def doctor(self, line: str) -> None:
+        """List each sensor: working, or why not and how to get it."""
+        if line.strip():
+            raise UsageError("%llmprof_doctor takes no arguments.")
+        print(doctor.report())
+
+    cell.__doc__ = line.__doc__ = MANUAL
+
+
+def install(shell: Any) -> None:
+    uninstall(shell)
+    magics = LLMProfMagics(shell)
+    shell.register_magic_function(magics.cell, "cell", "llmprof")
+    shell.register_magic_function(magics.line, "line", "llmprof")
+    shell.register_magic_function(magics.compare, "line", "llmprof_compare")
+    shell.register_magic_function(magics.doctor, "line", "llmprof_doctor")
+    # First, so that other transformers see the body once, as they would in a plain cell.
+    shell.input_transformers_post.insert(0, TextRewriter(shell))
+    shell.ast_transformers.append(TreeRewriter(shell))
+    if left := len(list(recovery.orphans(unseen_only=True))):
+        runs = counted(left, "profiled run")
+        print(f"A process died during {runs}: see llmprof_magic.recover().")
+
+
+def uninstall(shell: Any) -> None:
+    for hooks in (shell.input_transformers_post, shell.ast_transformers):
+        hooks[:] = [h for h in hooks if type(h).__module__ != TextRewriter.__module__]
+    for table in shell.magics_manager.magics.values():
+        for name in ("llmprof", "llmprof_compare", "llmprof_doctor"):
+            table.pop(name, None)

@@ -1,0 +1,163 @@
+"""The magic's options. One parser serves both the magic and its help."""
+
+from __future__ import annotations
+
+import difflib
+import keyword
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llmprof_magic.analysis.compare import checked_metric
+from llmprof_magic.collect.sensors import all_metrics
+from llmprof_magic.errors import OptionError
+from llmprof_magic.options import Options, Parser, RepeatOptions, SamplingOptions, option
+from llmprof_magic.render.formats import checked_target, suffixes
+
+# Quotes group as in a shell, but a backslash is just a letter, as Windows paths need.
+_WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
+_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+_PYTHON = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|,\s*(?![\s#]|--)|[^"']""")
+_REPEAT_FIELDS = [each.name for each in fields(RepeatOptions)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellOptions(Options):
+    """The options that only the magic has."""
+
+    live: bool = option(True, bool, "Show only the final card.", "--no-live", action="store_false")
+    quiet: bool = option(False, bool, "Show nothing.", "--quiet", action="store_true")
+    save: list[Path] = option(
+        (),
+        lambda paths: [*map(checked_target, paths)],
+        f"Also save as {suffixes()}; repeatable.",
+        "--save",
+        metavar="PATH",
+        action="append",
+    )
+    sweep: list[str] = option(
+        (),
+        list,
+        "Run once for each Python value, and compare the runs. Repeat it for a grid.",
+        "--sweep",
+        metavar="VAR=A,B,...",
+        action="append",
+    )
+    metric: str | None = option(
+        None,
+        lambda metric: checked_metric(metric, all_metrics()),
+        "The summary key that judges a sweep.",
+        "--metric",
+        metavar="KEY",
+    )
+
+
+class MagicOptions(NamedTuple):
+    """A parsed option line."""
+
+    name: str | None
+    sampling: SamplingOptions
+    cell: CellOptions
+    repeat: dict[str, Any]
+    """The given fields of `RepeatOptions`, which may still name a swept variable."""
+
+    @property
+    def repeats(self) -> bool:
+        return bool(self.repeat or self.cell.sweep)
+
+
+def _parser() -> Parser:
+    parser = Parser(add_help=False)
+    parser.add_argument("name", nargs="?")
+    for group in (SamplingOptions, RepeatOptions, CellOptions):
+        group.add_flags(parser)
+    return parser
+
+
+_PARSER = _parser()
+_BY_FLAG = {
+    action.option_strings[0]: action for action in _PARSER._actions if action.option_strings
+}
+
+
+def option_help() -> str:
+    return "\n".join(
+        f"{flag} {action.metavar or ''}".rstrip() + f"\n    {action.help}"
+        for flag, action in _BY_FLAG.items()
+    )
+
+
+def parse(line: str) -> MagicOptions:
+    """Parse an option line, or raise an `LLMProfError` that names what is wrong."""
+    words = list(_words(line))
+    if (rest := line[words[-1].end if words else 0 :].strip()) and not rest.startswith("#"):
+        raise OptionError(f"A quote is not closed: {rest}")
+    for word in words:
+        flag = word.text.partition("=")[0]
+        if re.match(r"--?[^\d.\s]\S*$", flag) and flag not in _BY_FLAG:
+            close = difflib.get_close_matches(flag, _BY_FLAG, 1, 0.7)
+            hint = f"Did you mean {close[0]}?" if close else "%%llmprof? lists the options."
+            raise OptionError(f"Unknown option {flag}. {hint}")
+    parsed, extra = _PARSER.parse_known_args([word.text for word in words])
+    if extra:
+        raise OptionError(
+            f"Unexpected {extra[0]!r}: give one variable name, and quote text that has spaces."
+        )
+    name, given = parsed.name, vars(parsed)
+    if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
+        raise OptionError(f"{name!r} is not a valid variable name. For other text, use --label.")
+    if "metric" in given and "sweep" not in given:
+        raise OptionError("--metric judges the rows of a --sweep, and there is none.")
+    sampling = SamplingOptions.pick({"label": name} | given)
+    repeat = {key: given[key] for key in _REPEAT_FIELDS if key in given}
+    return MagicOptions(name, sampling, CellOptions.pick(given), repeat)
+
+
+def asks_for_repeats(line: str) -> bool:
+    """Return whether a line repeats its cell. This works before {variables} are expanded."""
+    actions = (_BY_FLAG.get(word.text.partition("=")[0]) for word in _words(line))
+    return any(action and action.dest in (*_REPEAT_FIELDS, "sweep") for action in actions)
+
+
+def split_statement(line: str) -> tuple[str, str]:
+    """Split the line form into its options and its statement, which is left as typed."""
+    end, words = 0, _words(line)
+    for word in words:
+        if word.text == "--":
+            return line[:end], line[word.end :].strip()
+        if not line[end:].lstrip().startswith("--"):
+            break
+        action = _BY_FLAG.get(word.text)
+        end = (next(words, word) if action and action.metavar else word).end
+    return line[:end], line[end:].strip()
+
+
+class _Word(NamedTuple):
+    text: str
+    end: int
+
+
+def _words(line: str) -> Iterator[_Word]:
+    """Yield the words up to a comment, or a quote that is not closed."""
+    end = 0
+    while True:
+        if flag := re.compile(r"\s*--sweep(=|\s+)(?=\w)").match(line, end):
+            yield _Word("--sweep", flag.end())
+            end = _end_of_values(line, flag.end())
+            yield _Word(line[flag.end() : end], end)
+        elif (word := _WORD.match(line, end)) and not word[1].startswith("#"):
+            end = word.end()
+            yield _Word(_QUOTED.sub(lambda quoted: quoted[0][1:-1], word[1]), end)
+        else:
+            return
+
+
+def _end_of_values(line: str, end: int) -> int:
+    """Find the end of a sweep's values: a space that is neither in brackets nor after a comma."""
+    depth = 0
+    while (piece := _PYTHON.match(line, end)) and (depth > 0 or not piece[0].isspace()):
+        depth += (piece[0] in "([{") - (piece[0] in ")]}")
+        end = piece.end()
+    return end

@@ -1,0 +1,110 @@
+"""Running a cell more than once: repeats, threads and sweeps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from llmprof_magic.bench.runner import TrialRunner, comparison_of, keeping, profile_of, survives
+from llmprof_magic.bench.trial import Trial
+from llmprof_magic.comparison import Comparison
+from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.journal import Journal
+from llmprof_magic.display.progress import Progress, current_progress
+from llmprof_magic.errors import OptionError
+from llmprof_magic.ipython import sweep
+from llmprof_magic.ipython.execute import Code, as_usage_errors, store
+from llmprof_magic.ipython.options import MagicOptions
+from llmprof_magic.options import RepeatOptions
+from llmprof_magic.profile import Profile
+
+
+class Repeats:
+    """The runs of one cell. After `run`, `value` is the last run's last expression."""
+
+    def __init__(
+        self, shell: Any, options: MagicOptions, code: Code, local_ns: dict[str, Any] | None = None
+    ) -> None:
+        self._shell, self._options, self._code = shell, options, code
+        self._namespace: dict[str, Any] = shell.user_ns if local_ns is None else local_ns
+        self.value: Any = None
+        with as_usage_errors():
+            self._points = sweep.points_of(options.cell.sweep, self._everything())
+            self._plans = [self._plan(point) for point in self._points]
+
+    def _everything(self) -> dict[str, Any]:
+        return {**self._shell.user_global_ns, **self._namespace}
+
+    def _plan(self, point: sweep.Point) -> RepeatOptions:
+        given = {"repeat": 1, "warmup": 0} | self._options.repeat
+        swept = {setting.name: setting.value for setting in point}
+        for key, value in given.items():
+            if isinstance(value, str):
+                if value not in swept:
+                    raise OptionError(f"--{key} takes a number or a swept variable, not {value!r}.")
+                given[key] = swept[value]
+        return RepeatOptions.pick(given)
+
+    def run(self) -> Profile | Comparison:
+        __tracebackhide__ = True
+        cell = self._options.cell
+        shown = cell.live and not cell.quiet
+        progress = current_progress(shown, live=shown, card=not cell.quiet)
+        with contextlib.closing(Journal()) as journal:
+            (self._run_sweep if cell.sweep else self._run_alone)(progress, journal)
+        return self._result
+
+    def _run_alone(self, progress: Progress, journal: Journal) -> None:
+        __tracebackhide__ = True
+        (plan,) = self._plans
+        trial = Trial(self._work(plan), self._options.sampling, plan, journal)
+        with (
+            as_usage_errors(unless=lambda: trial.started),
+            keeping(lambda: profile_of(trial), progress, self._keep),
+        ):
+            TrialRunner(progress).run(trial)
+
+    def _run_sweep(self, progress: Progress, journal: Journal) -> None:
+        __tracebackhide__ = True
+        sampling, runner = self._options.sampling, TrialRunner(progress, len(self._points))
+        data = ComparisonData([], sampling.label or "Sweep", self._options.cell.metric)
+        with (
+            as_usage_errors(unless=lambda: bool(data.rows)),
+            keeping(lambda: comparison_of(data), progress, self._keep),
+        ):
+            for point, plan in zip(self._points, self._plans, strict=True):
+                if data.rows:
+                    progress.draw(data.rows[-1].recording)
+                own = sampling.replace(label=sweep.label_of(point))
+                self._run_point(point, Trial(self._work(plan), own, plan, journal), runner, data)
+                journal.next_result()
+
+    def _run_point(
+        self, point: sweep.Point, trial: Trial, runner: TrialRunner, data: ComparisonData
+    ) -> None:
+        __tracebackhide__ = True
+        try:
+            with sweep.bound(point, self._namespace):
+                survives(trial, functools.partial(runner.run, trial))
+        finally:
+            self.value = None
+            if trial.started:
+                variables = {setting.name: setting.plain for setting in point}
+                data.add(sweep.label_of(point), trial.recording(), variables)
+
+    def _work(self, plan: RepeatOptions) -> Any:
+        def alone() -> None:
+            __tracebackhide__ = True
+            self.value = None  # Or the last run's output would count in this one's memory.
+            self.value = self._code.run(self._namespace)
+
+        def on_a_copy() -> None:
+            __tracebackhide__ = True
+            self._code.run_in(self._everything())
+
+        return on_a_copy if plan.threads > 1 else alone
+
+    def _keep(self, result: Profile | Comparison) -> None:
+        self._result = result
+        store(self._shell, self._options, result)

@@ -1,0 +1,113 @@
+"""Rewrites a `%%llmprof` cell so that IPython itself runs the body.
+
+That is why top-level await, tracebacks, a trailing semicolon and Run All behave as in a plain
+cell. The text becomes a start line and the body; the syntax tree then gains the matching end.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from typing import Any
+
+from llmprof_magic.ipython import cell
+from llmprof_magic.ipython.options import asks_for_repeats
+
+_MAGIC = "llmprof"
+_tokens = itertools.count(1)
+
+
+class TextRewriter:
+    """An input transformer. It has no side effects: IPython may call it without running."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        text = "".join(lines)
+        if not text.startswith(f"get_ipython().run_cell_magic({_MAGIC!r}, "):
+            return lines
+        try:
+            (statement,) = ast.parse(text).body
+            _, line, body = map(ast.literal_eval, _arguments(statement, "run_cell_magic"))
+        except (SyntaxError, ValueError):
+            return lines
+        if not isinstance(body, str) or asks_for_repeats(line):
+            return lines
+        start = f"get_ipython().run_cell_magic({_MAGIC!r}, {line!r}, None)\n"
+        rows = body.splitlines(keepends=True)
+        # IPython drops leading blank lines, which would shift the numbers in a traceback.
+        blank = ["\n" for _ in itertools.takewhile(str.isspace, rows)]
+        return [start, *blank, *(self(self._transform(body)) if body.strip() else [])]
+
+    def _transform(self, body: str) -> list[str]:
+        """Do what `transform_cell` does before it calls hooks such as this one."""
+        shell = self._shell
+        code: str = shell.input_transformer_manager.transform_cell(body)
+        if len(code.splitlines()) == 1:
+            with shell.builtin_trap:
+                code = shell.prefilter_manager.prefilter_lines(code) + "\n"
+        return code.splitlines(keepends=True)
+
+
+class TreeRewriter(ast.NodeTransformer):
+    """Ends each run after the last statement, before its value is formatted for display."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    def visit(self, node: Any) -> Any:
+        body = getattr(node, "body", None)
+        if not isinstance(node, ast.Module) or not body:
+            return node
+        tokens = []
+        for statement in body:
+            arguments = _arguments(statement, "run_cell_magic")
+            if len(arguments) != 3 or getattr(arguments[2], "value", "") is not None:
+                break
+            tokens.append(next(_tokens))
+            arguments[2] = ast.Constant(tokens[-1])
+        if _arguments(body[-1], "run_line_magic"):
+            # A bare `%llmprof` has shown its card, and must not show it again as a value.
+            body[-1].value = _call(cell.discard.__name__, body[-1].value)
+        match _arguments(body[-1], "run_line_magic", "llmprof_compare"):
+            case [_, ast.Constant(str(names)) as line]:  # It is about to be shown as the value.
+                line.value = f"--quiet {names}"
+        if tokens and (len(tokens) == len(body) or not isinstance(body[-1], ast.Expr)):
+            body.append(ast.copy_location(ast.Expr(self._value_shown_by(body[-1])), body[-1]))
+        for token in reversed(tokens):
+            body[-1].value = _call(cell.end.__name__, ast.Constant(token), body[-1].value)
+        return ast.fix_missing_locations(node)
+
+    def _value_shown_by(self, last: ast.stmt) -> ast.expr:
+        if self._shell.ast_node_interactivity == "last_expr_or_assign":
+            match last:
+                case (
+                    ast.Assign(targets=[ast.Name(name)])
+                    | ast.AugAssign(target=ast.Name(name))
+                    | ast.AnnAssign(target=ast.Name(name))
+                ):
+                    return ast.Name(name, ast.Load())
+        return ast.Constant(None)
+
+
+def _arguments(statement: ast.stmt, method: str, magic: str = _MAGIC) -> list[ast.expr]:
+    """Return the arguments, if the statement calls our magic through `method`; else none."""
+    match statement:
+        case ast.Expr(
+            ast.Call(
+                ast.Attribute(ast.Call(ast.Name("get_ipython")), attr), [ast.Constant(name), *_]
+            ) as call
+        ) if (attr, name) == (method, magic):
+            return call.args
+    return []
+
+
+def _call(function: str, *arguments: ast.expr) -> ast.expr:
+    """Return a call into `cell` that needs no name in the user's namespace."""
+    module = ast.Call(
+        ast.Name("__import__", ast.Load()),
+        [ast.Constant(cell.__name__)],
+        [ast.keyword("fromlist", ast.List([ast.Constant(function)], ast.Load()))],
+    )
+    return ast.Call(ast.Attribute(module, function, ast.Load()), list(arguments), [])

@@ -1,1 +1,0 @@
-"""Plain data: what a run leaves behind, how its figures are named, and how it is stored."""

@@ -1,0 +1,139 @@
+import { untilIdle } from "./idle.js";
+import { unpack } from "./loader.js";
+import { Drawing, Panel, runtime } from "./panel.js";
+
+/**
+ * A timeline. It draws the frames that it is shown, or the one in its data-frame attribute; until
+ * then it shows its child, a picture.
+ */
+export class Chart extends HTMLElement {
+  static prewarm = Panel.prewarm;
+  /** @type {Map<string, Panel>} */
+  panels = new Map();
+  #frame;
+  #drawn;
+  #end;
+  #visible = false;
+  #busy = false;
+  #sight = new IntersectionObserver((entries) => {
+    this.#visible = entries.at(-1).isIntersecting;
+    this.#draw();
+  });
+  #theme = new MutationObserver(() => this.#retint());
+  #retint = () => setTimeout(() => this.#tint(), 300);
+  #scheme = matchMedia("(prefers-color-scheme: dark)");
+
+  connectedCallback() {
+    this.style.display = "block";
+    this.#sight.observe(this);
+    this.#theme.observe(document.body, { attributes: true });
+    this.#scheme.addEventListener("change", this.#retint);
+  }
+
+  disconnectedCallback() {
+    this.#sight.disconnect();
+    this.#theme.disconnect();
+    this.#scheme.removeEventListener("change", this.#retint);
+    this.#visible = false;
+    if (!this.#busy) this.#dispose();
+  }
+
+  get packed() {
+    return this.dataset.frame;
+  }
+
+  show(frame) {
+    this.#frame = frame;
+    this.#draw();
+  }
+
+  /** Draw the newest frame. Those that came while it was busy or out of sight are skipped. */
+  async #draw() {
+    if (this.#busy) return;
+    this.#busy = true;
+    try {
+      if (this.#visible && this.packed && !this.#drawn) {
+        await untilIdle(this);
+        this.#frame ??= await unpack(this.packed);
+      }
+      while (this.#visible && this.#frame !== this.#drawn) {
+        this.#drawn = this.#frame;
+        this.apply(this.#drawn);
+        this.#tint();
+        await Promise.all([...this.panels.values()].map((panel) => panel.render()));
+        this.#showPicture(false);
+        await new Promise(requestAnimationFrame);
+      }
+    } finally {
+      this.#busy = false;
+      if (!this.isConnected) this.#dispose();
+    }
+  }
+
+  apply({ end_s, panels }) {
+    Panel.latest = panels;
+    const keys = Object.keys(panels);
+    for (const [key, panel] of this.panels) {
+      if (key in panels) continue;
+      panel.release();
+      this.panels.delete(key);
+    }
+    // The axis follows the run, unless the reader has zoomed in.
+    const [shown] = [...this.panels.values()].map((panel) => panel.range);
+    const zoomed = shown && (shown.start > 0 || shown.end < this.#end);
+    const view = zoomed ? { start: shown.start, end: shown.end } : { start: 0, end: end_s };
+    this.#end = end_s;
+    for (const key of keys) {
+      if (!this.panels.has(key)) this.#add(key, keys);
+    }
+    for (const [key, panel] of this.panels) {
+      panel.apply(panels[key]);
+      panel.range.setv({ bounds: [0, end_s] });
+    }
+    this.#zoom(view);
+  }
+
+  #add(key, order) {
+    const panel = Panel.take(key);
+    const below = order.slice(order.indexOf(key)).find((other) => this.panels.has(other));
+    this.insertBefore(panel.box, this.panels.get(below)?.box ?? null);
+    panel.onzoom = (range) => this.#zoom(range);
+    this.panels.set(key, panel);
+  }
+
+  #zoom({ start, end }) {
+    for (const { range } of this.panels.values()) {
+      if (range.start !== start || range.end !== end) range.setv({ start, end });
+    }
+  }
+
+  #tint() {
+    const ink = getComputedStyle(this).color;
+    for (const panel of ink ? this.panels.values() : []) panel.tint(ink);
+  }
+
+  #showPicture(shown) {
+    const picture = this.querySelector("img");
+    if (picture) picture.style.display = shown ? "" : "none";
+  }
+
+  #dispose() {
+    for (const panel of this.panels.values()) panel.release();
+    this.panels.clear();
+    this.#drawn = undefined;
+    this.#showPicture(true);
+  }
+}
+
+/** Any other grid of plots: a whole Bokeh document, which only its own release can read. */
+export class Sheet extends Chart {
+  get packed() {
+    return this.dataset.bokeh === runtime.Bokeh.version ? this.dataset.document : undefined;
+  }
+
+  apply(json) {
+    const drawing = new Drawing(structuredClone(json));
+    this.append(drawing.box);
+    this.panels.set("sheet", drawing);
+  }
+}

@@ -1,0 +1,21 @@
+// Drawing takes a core, and after Run All the next cell may be a measurement.
+
+export function sleep(milliseconds) {
+  return new Promise((wake) => setTimeout(wake, milliseconds));
+}
+
+/** Whether a cell is running or queued. Only Jupyter's pages show it, by a star in the prompt. */
+export function isBusy(scope) {
+  const prompts = [...scope.querySelectorAll(".jp-InputPrompt")];
+  return prompts.some(({ textContent }) => textContent.includes("*"));
+}
+
+/** Wait until the notebook is idle, or the reader points at `element`. */
+export async function untilIdle(element) {
+  const scope = element.closest(".jp-Notebook") ?? document;
+  let pause = 50;
+  while (element.isConnected && !element.matches(":hover") && isBusy(scope)) {
+    await sleep(pause);
+    pause = 250;
+  }
+}

@@ -1,0 +1,133 @@
+import { isBusy, sleep, untilIdle } from "./idle.js";
+
+/** BokehJS, the chart element's name and an empty panel, once the loader has them. */
+export const runtime = { Bokeh: undefined, tag: "", template: undefined };
+
+/** @param {unknown} value JSON, in which null is a gap. */
+function withNaN(value) {
+  return Array.isArray(value) ? value.map(withNaN) : (value ?? NaN);
+}
+
+/** Bokeh lays out in one animation frame, and paints in the next. */
+async function settled() {
+  for (let i = 0; i < 2; i++) await new Promise(requestAnimationFrame);
+}
+
+/** One Bokeh document, and where it is drawn. */
+export class Drawing {
+  box = document.createElement("div");
+
+  constructor(json) {
+    this.doc = runtime.Bokeh.require("document").Document.from_json(json);
+  }
+
+  async render() {
+    this.views ??= await runtime.Bokeh.embed.add_document_standalone(this.doc, this.box);
+  }
+
+  /** @param {string} ink The page's text colour. */
+  tint(ink) {
+    if (ink === this.ink) return;
+    this.ink = ink;
+    for (const model of this.doc.all_models) {
+      for (const name of Object.keys(model.properties)) {
+        if (name.endsWith("text_color")) model.setv({ [name]: ink });
+      }
+    }
+  }
+
+  /** Free it, since its chart has no more use for it. */
+  release() {
+    this.views?.clear();
+    this.doc.clear();
+    const { documents } = runtime.Bokeh;
+    if (documents.includes(this.doc)) documents.splice(documents.indexOf(this.doc), 1);
+    this.box.remove();
+  }
+}
+
+/** A panel of a timeline. Building one costs several redraws, so a few are kept for reuse. */
+export class Panel extends Drawing {
+  /** @type {Panel[]} */
+  static #spare = [];
+  static #building = false;
+  /** By key, the patches that were drawn last. The next run will probably need their like. */
+  static latest = {};
+
+  static #spareFor(key) {
+    return Panel.#spare.filter((panel) => panel.key === key);
+  }
+
+  static take(key) {
+    const [found] = Panel.#spareFor(key);
+    Panel.#spare = Panel.#spare.filter((panel) => panel !== found);
+    return found ?? new Panel(key);
+  }
+
+  /** Build panels out of sight: these at once, or else the latest when the page is idle. */
+  static async prewarm(patches) {
+    if (!patches) {
+      await untilIdle(document.head);
+      await sleep(500); // The cards take theirs first.
+    }
+    if (Panel.#building) return;
+    Panel.#building = true;
+    const offstage = document.body.appendChild(document.createElement("div"));
+    offstage.style.cssText = "position:fixed;top:0;width:800px;visibility:hidden";
+    try {
+      for (const [key, patch] of Object.entries(patches ?? Panel.latest)) {
+        if (document.querySelector(".llmprof-live") || (!patches && isBusy(document))) break;
+        if (Panel.#spareFor(key).length) continue;
+        const panel = new Panel(key);
+        panel.apply(patch);
+        offstage.append(panel.box);
+        await panel.render();
+        await settled();
+        panel.release();
+      }
+    } finally {
+      offstage.remove();
+      Panel.#building = false;
+    }
+  }
+
+  parts = new Map([...this.doc.all_models].map((model) => [model.name, model]));
+  range = this.parts.get("x_range");
+  applied = new Map();
+  /** @type {((range: {start: number, end: number}) => void) | undefined} */
+  onzoom;
+
+  constructor(key) {
+    super(structuredClone(runtime.template.doc));
+    this.key = this.box.dataset.panel = key;
+    this.range.change.connect(() => this.onzoom?.(this.range));
+  }
+
+  /** Draw it. A reused one is held back, or it would be painted at each step of finding its size. */
+  async render() {
+    const figure = this.parts.get("figure");
+    if (figure.hold_render) {
+      await settled();
+      figure.hold_render = false;
+    }
+    await super.render();
+  }
+
+  release() {
+    this.onzoom = undefined;
+    this.parts.get("figure").hold_render = true;
+    if (Panel.#spareFor(this.key).length >= 2) return super.release();
+    this.box.remove();
+    Panel.#spare.push(this);
+  }
+
+  apply(patch) {
+    for (const [name, properties] of Object.entries(patch)) {
+      const text = JSON.stringify(properties);
+      if (this.applied.get(name) === text) continue;
+      this.applied.set(name, text);
+      const columns = Object.entries(properties.data ?? {}).map(([key, v]) => [key, withNaN(v)]);
+      this.parts.get(name).setv(properties.data ? { data: Object.fromEntries(columns) } : properties);
+    }
+  }
+}

@@ -1,0 +1,83 @@
+import { untilIdle } from "./idle.js";
+import { unpack } from "./loader.js";
+import { runtime } from "./panel.js";
+
+/** @param {Element} parent @param {string} name @param {string} style @param {string} text */
+function child(parent, name, style = "", text = "") {
+  const made = parent.appendChild(document.createElement(name));
+  made.style.cssText = style;
+  made.textContent = text;
+  return made;
+}
+
+/** The frame, with everything after `t_s` under a veil. */
+function veiled(frame, t_s) {
+  const panels = structuredClone(frame.panels);
+  for (const { bands, y_range } of Object.values(panels)) {
+    const veil = { start_s: t_s, end_s: frame.end_s, bottom: 0, top: y_range.end };
+    const look = { colour: "#808080", alpha: 0.25, name: "still to come", text: "" };
+    for (const [key, value] of Object.entries({ ...veil, ...look })) bands.data[key].push(value);
+  }
+  return { ...frame, panels };
+}
+
+/** A slider through one request. It replaces its children, which are a still form. */
+export class Replay extends HTMLElement {
+  #built = false;
+  #timer;
+
+  async connectedCallback() {
+    if (this.#built) return;
+    this.#built = true;
+    await untilIdle(this);
+    const { frame, words, readings, t_s } = await unpack(this.dataset.replay);
+    this.replaceChildren();
+    this.style.display = "block";
+    this.classList.add("mathjax_ignore", "tex2jax_ignore");
+    const controls = child(this, "div", "display:flex;gap:10px;align-items:center;margin:4px 0 8px");
+    const play = child(controls, "button", "width:60px", "Play");
+    const slider = child(controls, "input", "flex:1");
+    Object.assign(slider, { type: "range", min: 1, max: words.length, value: 1, ariaLabel: "Token" });
+    const strip = child(this, "div");
+    const columns = { Token: words.map((_, i) => `${i + 1} of ${words.length}`), ...readings };
+    const tiles = Object.entries(columns).map(([title, values]) => {
+      const tile = child(strip, "div", "display:inline-block;min-width:105px;margin:0 10px 8px 0");
+      child(tile, "div", "font-size:12px;opacity:0.72", title);
+      return [child(tile, "div", "font-size:20px;font-weight:600"), values];
+    });
+    const page = "white-space:pre-wrap;font-size:16px;height:96px;overflow:auto;position:relative";
+    const text = child(this, "div", page);
+    const [before, now] = [child(text, "span"), child(text, "mark", "background:#e69f0099;color:inherit")];
+    const chart = child(this, runtime.tag);
+
+    const show = () => {
+      const at = slider.valueAsNumber - 1;
+      before.textContent = words.slice(0, at).join("");
+      now.textContent = words[at].replaceAll("\n", "↵\n");
+      text.scrollTop = now.offsetTop - 48;
+      for (const [tile, values] of tiles) tile.textContent = values[at];
+      chart.show(veiled(frame, t_s[at]));
+    };
+    const pause = () => {
+      clearInterval(this.#timer);
+      this.#timer = undefined;
+      play.textContent = "Play";
+    };
+    const advance = () => {
+      slider.stepUp();
+      show();
+      if (slider.value === slider.max || !this.isConnected) pause();
+    };
+    slider.oninput = () => {
+      pause();
+      show();
+    };
+    play.onclick = () => {
+      if (this.#timer) return pause();
+      if (slider.value === slider.max) slider.value = 1;
+      play.textContent = "Pause";
+      this.#timer = setInterval(advance, 200);
+    };
+    show();
+  }
+}

@@ -1,0 +1,236 @@
+"""Drawing a card and its plots with matplotlib. No pyplot is used, so the user's is untouched."""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+from llmprof_magic.data.units import printable
+from llmprof_magic.render.report import Card, Table
+from llmprof_magic.render.spec import GREY, LIMIT_DASHES, Dashes, Plot, PlotGrid
+from llmprof_magic.render.text import sentences
+
+# Sizes are in CSS pixels, and a point is made equal to one.
+WIDTH = 760
+_LEFT, _RIGHT = 56, 16
+_TILES_ACROSS, _LEGEND_COLUMNS = 5, 8
+# About as legible on black as on white, for a picture that cannot know the page's theme.
+_NEUTRAL_INK = "#7a7a7a"
+
+
+class CardPictures(NamedTuple):
+    whole: bytes
+    """The picture with the headline figures, for front ends that show only an image."""
+    chart: bytes
+    """The plots alone, to go under the card's own figures."""
+    height: int
+
+
+def picture_file(card: Card, grid: PlotGrid, image_format: str) -> bytes:
+    """Return a PNG or an SVG on white, with the tables and notes."""
+    with _own_style():
+        layout = _Layout("#222222")
+        layout.add_head(card)
+        layout.add_plots(grid)
+        layout.add_table(card.table_below)
+        layout.add_notes([*sentences(card), grid.caption])
+        content = io.BytesIO()
+        layout.finish().savefig(content, format=image_format, dpi=144, facecolor="white")
+    return content.getvalue()
+
+
+def card_pictures(card: Card | None, grid: PlotGrid, scale: float) -> CardPictures:
+    """Return small transparent PNGs, both cut from one drawing."""
+    with _own_style():
+        layout = _Layout(_NEUTRAL_INK)
+        if card:
+            layout.add_head(card)
+        chart_top = layout.y
+        layout.add_plots(grid)
+        figure = layout.finish()
+        figure.set(dpi=72 * scale, facecolor="none")
+        canvas: Any = FigureCanvasAgg(figure)
+        pixels, size = canvas.print_to_buffer()
+    # With few colours it takes a third of the bytes.
+    image = Image.frombytes("RGBA", size, pixels).quantize(48, Image.Quantize.FASTOCTREE)
+    chart = image.crop((0, round(chart_top * scale), image.width, image.height))
+    return CardPictures(_png(image), _png(chart), layout.y)
+
+
+def _png(image: Image.Image) -> bytes:
+    content = io.BytesIO()
+    image.save(content, format="png")
+    return content.getvalue()
+
+
+@contextmanager
+def _own_style() -> Iterator[None]:
+    style: Any = {
+        k: v for k, v in mpl.rcParamsDefault.items() if k not in ("backend", "interactive")
+    }
+    # Users' text stays text: a label with two dollar signs is no formula.
+    style |= {"text.parse_math": False, "font.size": 11, "svg.hashsalt": "llmprof"}
+    with mpl.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing|Matplotlib currently does not")
+        yield
+
+
+class _Layout:
+    """Lays parts out from the top down, at fixed sizes: a layout engine is much slower."""
+
+    def __init__(self, ink: str) -> None:
+        self._figure = Figure()
+        self._ink = ink
+        self.y = 8
+        self._texts: list[tuple[float, float, str, dict[str, Any]]] = []
+        self._axes: list[tuple[Axes, float, float, float, float]] = []
+
+    def _write(self, x: float, below: float, text: str, **style: Any) -> None:
+        self._texts.append((x, self.y + below, text, style))
+
+    def finish(self) -> Figure:
+        """Size the figure, now that its height is known, and put everything in its place."""
+        height = self.y = self.y + 4
+        self._figure.set_size_inches(WIDTH / 72, height / 72)
+        for x, y, text, style in self._texts:
+            self._figure.text(x / WIDTH, 1 - y / height, text, va="top", color=self._ink, **style)
+        for axes, left, top, wide, tall in self._axes:
+            axes.set_position(
+                (left / WIDTH, 1 - (top + tall) / height, wide / WIDTH, tall / height)
+            )
+        return self._figure
+
+    def add_head(self, card: Card) -> None:
+        title = " · ".join(filter(None, [card.title, card.state]))
+        self._write(_RIGHT, 0, printable(title, 75), size=15, weight="bold")
+        self._write(_RIGHT, 20, printable(card.subtitle, 115))
+        self.y += 44 if card.subtitle else 26
+        for first in range(0, len(card.tiles), _TILES_ACROSS):
+            for column, tile in enumerate(card.tiles[first : first + _TILES_ACROSS]):
+                x = _RIGHT + column * (WIDTH - 2 * _RIGHT) / _TILES_ACROSS
+                self._write(x, 0, printable(tile.title, 40))
+                self._write(x, 15, tile.value, size=18, weight="bold")
+                self._write(x, 36, tile.detail, size=10)
+            self.y += 58
+        self.add_table(card.table_above)
+
+    def add_table(self, table: Table | None) -> None:
+        for number, (label, *cells) in enumerate(table.rows if table else ()):
+            style: dict[str, Any] = {"size": 9.5, "weight": "normal" if number else "bold"}
+            self._write(_RIGHT, 0, printable(label.text, 30), **style)
+            step = min((WIDTH - _RIGHT - 180) / len(cells), 105)
+            for column, cell in enumerate(cells, 1):
+                self._write(180 + column * step, 0, cell.brief, ha="right", **style)
+            self.y += 17
+
+    def add_notes(self, notes: list[str]) -> None:
+        for note in notes:
+            for line in textwrap.wrap(printable(note, 600), 135):
+                self._write(_RIGHT, 2, line, size=10)
+                self.y += 15
+
+    def add_plots(self, grid: PlotGrid) -> None:
+        for row in grid.rows:
+            above = max((27 if p.title else 2) + 17 * _legend_rows(p) for p in row)
+            for column, plot in enumerate(row):
+                margin = _LEFT if plot.y.visible or grid.timeline else _RIGHT
+                left, wide = column * WIDTH / len(row) + margin, WIDTH / len(row) - margin - _RIGHT
+                self._write(left, 10, printable(plot.title, 100), size=12, weight="bold")
+                axes = self._figure.add_axes((0, 0, 1, 1), facecolor="none")
+                self._axes.append((axes, left, self.y + above, wide, plot.height))
+                _draw_axes(axes, plot, self._ink, ticks=(8, 3) if grid.timeline else (6, 4))
+                _draw_marks(axes, plot, self._ink, marker="d" if grid.timeline else "o")
+            self.y += above + max(plot.height + (40 if plot.x.visible else 0) for plot in row)
+
+
+def _legend_rows(plot: Plot) -> int:
+    entries = len(plot.lines) + len(plot.points) + len(plot.swatches)
+    return math.ceil(entries / _LEGEND_COLUMNS) if plot.legend else 0
+
+
+def _draw_axes(axes: Axes, plot: Plot, ink: str, *, ticks: tuple[int, int]) -> None:
+    if plot.logarithmic:
+        axes.set(xscale="log", yscale="log")
+    for axis, count in zip((axes.xaxis, axes.yaxis), ticks, strict=True):
+        if plot.logarithmic:
+            axis.set_major_formatter(lambda value, _: f"{value:,g}")
+        else:
+            axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10]))
+    axes.set(xlim=(plot.x.low, plot.x.high), ylim=(plot.y.low, plot.y.high), axisbelow=True)
+    if not plot.title:
+        axes.set_axis_off()
+        return
+    axes.minorticks_off()
+    axes.set_xlabel(plot.x.title if plot.x.visible else "", color=ink)
+    axes.set_ylabel(plot.y.title, color=ink)
+    axes.yaxis.set_visible(plot.y.visible)
+    axes.tick_params(length=0, labelcolor=ink, labelbottom=plot.x.visible)
+    axes.grid(color=GREY, alpha=0.18, snap=True)
+    for spine in axes.spines.values():
+        spine.set(color=GREY, alpha=0.35)
+
+
+def _line_style(dashes: Dashes, width: float) -> dict[str, Any]:
+    return {"lw": width, "ls": (0, [length / width for length in dashes]) if dashes else "-"}
+
+
+def _draw_marks(axes: Axes, plot: Plot, ink: str, *, marker: str) -> None:
+    def write(text: str, x: float, y: float, offset: int) -> None:
+        style: dict[str, Any] = {"va": "center", "ha": "left" if offset > 0 else "right"}
+        axes.annotate(text, (x, y), (offset, 0), textcoords="offset points", color=ink, **style)
+
+    corners = [
+        [(box.left, box.bottom), (box.left, box.top), (box.right, box.top), (box.right, box.bottom)]
+        for box in plot.boxes
+    ]
+    colours = [to_rgba(box.colour, box.alpha) for box in plot.boxes]
+    axes.add_collection(PolyCollection(corners, facecolors=colours, linewidth=0), autolim=False)
+    for box in plot.boxes:
+        if box.text:
+            write(printable(box.text, 80), box.left, (box.bottom + box.top) / 2, 4)
+    for limit in plot.limits:
+        axes.axhline(limit, c=GREY, **_line_style(LIMIT_DASHES, 1.0))
+    handles: list[Any] = [Patch(fc=c, alpha=0.6, label=name) for name, c in plot.swatches.items()]
+    for line in plot.lines:
+        style = _line_style(line.dashes, 1.8)
+        handles += axes.plot(
+            line.xs, line.ys, c=line.colour, label=printable(line.label, 40), **style
+        )
+        if dots := line.lone_points():
+            axes.plot(
+                [d.x for d in dots], [d.y for d in dots], "o", c=line.colour, ms=4, clip_on=False
+            )
+    for point in plot.points:
+        style = {"c": point.colour, "ms": 9, "mew": 0, "label": point.label, "clip_on": False}
+        handles += axes.plot(point.x, point.y, marker, **style)
+    for text in plot.texts:
+        write(text.text, text.x, text.y, 8 if text.side == "right" else -8)
+    if plot.legend:
+        axes.legend(
+            handles=handles,
+            loc="lower left",
+            bbox_to_anchor=(0, 1.04),
+            ncols=_LEGEND_COLUMNS,
+            frameon=False,
+            borderpad=0,
+            borderaxespad=0,
+            columnspacing=1.2,
+            handlelength=1 if plot.swatches else 2,
+            handletextpad=0.4,
+            labelcolor=ink,
+        )

@@ -1,0 +1,266 @@
+"""The report of one run: its card, its timeline, and the sections of its saved page."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from markupsafe import Markup
+
+from llmprof_magic.analysis import tables
+from llmprof_magic.analysis.findings import findings
+from llmprof_magic.analysis.memory import breakdown
+from llmprof_magic.analysis.notes import caveats, missing_sensors
+from llmprof_magic.analysis.repeats import run_rows
+from llmprof_magic.analysis.roofline import roofline_of, workload_of
+from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.analysis.tokens import timed
+from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S
+from llmprof_magic.data.metrics import METRICS
+from llmprof_magic.data.recording import Recording, Snapshot
+from llmprof_magic.data.units import counted, printable, show
+from llmprof_magic.errors import LLMProfError
+from llmprof_magic.render import html, roofline
+from llmprof_magic.render.memory import MemoryChart
+from llmprof_magic.render.replay import ReplayView
+from llmprof_magic.render.report import MAX_FINDINGS, Card, Table, Tile
+from llmprof_magic.render.spec import PlotGrid
+from llmprof_magic.render.timeline import timeline_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LONGEST_LABEL = 120
+# The headline figures in order, each with the wording of the smaller one under it.
+_TOKEN_TILES = {
+    "ttft_s": "{prompt_tokens} prompt tokens",
+    "output_tokens_per_s": "{output_tokens} tokens out",
+    "tpot_s": "p95 gap {itl_p95_s}",
+    "forward_latency_s": "median of {forward_calls}",
+}
+_TILES = _TOKEN_TILES | {
+    "gpu_energy_per_token_j": "",
+    "cpu_energy_per_token_j": "",
+    "latency_s": "{requests_per_s} finished",
+    "run_wall_s": "median of {runs} runs",
+    "wall_s": "",
+    "vram_peak_bytes": "{vram_peak_pct} of capacity",
+    "torch_peak_bytes": "",
+    "gpu_power_peak_w": "{gpu_power_peak_pct} of limit",
+    "gpu_energy_j": "mean {gpu_power_mean_w}",
+    "gpu_util_mean_pct": "",
+    "cpu_energy_j": "whole sockets",
+    "cpu_energy_estimate_j": "",
+    "cpu_s": "{cpu_mean_pct} of one core",
+    "ram_peak_bytes": "+{ram_increase_bytes} in this run",
+    "children_ram_peak_bytes": "",
+}
+_ON_SEVERAL_GPUS = {
+    "vram_peak_bytes": "fullest card {vram_peak_pct}",
+    "gpu_power_peak_w": "top card {gpu_power_peak_pct} of limit",
+}
+_PHASE_COLUMNS = {
+    "duration_s": "Time",
+    "gpu_energy_j": "GPU energy",
+    "cpu_energy_j": "CPU energy",
+    "cpu_energy_estimate_j": "CPU estimate",
+    "vram_peak_bytes": "Peak VRAM",
+    "torch_peak_bytes": "Peak in torch",
+    "ram_peak_bytes": "Peak RAM",
+}
+
+
+class RunReport:
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+        self._recording = analysis.recording
+
+    def card(self) -> Card:
+        analysis, recording = self._analysis, self._recording
+        return Card(
+            title=printable(recording.label, _LONGEST_LABEL),
+            state=_state(recording),
+            subtitle=_model_and_hardware(recording),
+            tiles=_tiles(analysis),
+            findings=[finding.message for finding in findings(analysis)[:MAX_FINDINGS]],
+            memory=MemoryChart(breakdown(analysis)) if recording.out_of_memory else None,
+            notes_above=[note.message for note in missing_sensors(recording)],
+            chart_in_words=[*_gpu_lines(analysis), *_core_lines(analysis)],
+            table_below=_phase_table(analysis),
+            notes_below=[note.message for note in caveats(analysis)],
+        )
+
+    def plots(self, points: int) -> PlotGrid:
+        return timeline_of(self._recording, points)
+
+    def sections(self) -> dict[str, Markup]:
+        analysis, recording = self._analysis, self._recording
+        summary = [
+            {"figure": analysis.metrics[key].title, "key": key, "value": show(key, value)}
+            for key, value in analysis.summary.items()
+            if value is not None
+        ]
+        environment = {"started_at": recording.started_at} | recording.environment
+        facts = [{"key": k, "value": html.cell_text(k, v)} for k, v in environment.items() if v]
+        sections = {}
+        if analysis.summary["output_tokens"]:
+            sections["Token by token"] = ReplayView(analysis).html()
+        if not recording.out_of_memory:  # Then the card has it.
+            sections["Memory"] = html.render("memory", memory=MemoryChart(breakdown(analysis)))
+        if roof := recording.calibration:  # Only after `explain`: saving never measures anything.
+            with contextlib.suppress(LLMProfError):
+                sections["Roofline"] = roofline.html_of(roofline_of(workload_of(analysis), roof), 2)
+        return sections | {
+            "Summary": html.records(summary, words=2),
+            "GPUs": html.records([gpu.row() for gpu in analysis.gpus]),
+            "Runs": html.records(run_rows(analysis) if recording.runs else []),
+            "Requests": html.records(analysis.request_rows),
+            "Spans": html.records(analysis.span_rows),
+            "Environment": html.records(facts, words=2),
+        }
+
+    def table(self) -> pd.DataFrame:
+        return tables.samples(self._recording)
+
+    def runs(self) -> dict[str, Analysis]:
+        return {self._recording.label: self._analysis}
+
+    def saved(self) -> tuple[Recording, str, Any]:
+        return self._recording, "summary", self._analysis.summary
+
+
+def _tiles(analysis: Analysis) -> list[Tile]:
+    summary, recording = analysis.summary, analysis.recording
+    shown = {key: show(key, value) for key, value in summary.items() if value is not None}
+    details = _TILES | dict.fromkeys(recording.declared_metrics, "")
+    details |= _ON_SEVERAL_GPUS if len(analysis.used_gpus) > 1 else {}
+    if (summary["requests"] or 0) > 1:
+        details["ttft_s"] = "median of {requests} requests"
+    elif "ttft_s" in shown:
+        del details["latency_s"]
+    if (summary["runs"] or 0) < 2:
+        del details["run_wall_s"]
+    keys = [key for key in details if key in shown]
+    if lead := [key for key in keys if key in _TOKEN_TILES]:
+        # The memory that holds the model comes straight after its speed.
+        on_gpu = any(model.device != "cpu" for model in recording.models)
+        memory = "vram_peak_bytes" if on_gpu and "vram_peak_bytes" in shown else "ram_peak_bytes"
+        keys = [key for key in dict.fromkeys([*lead, memory, *keys]) if key in shown]
+    titles = {key: analysis.metrics[key].title for key in keys}
+    if recording.pids:
+        titles["children_ram_peak_bytes"] = "Peak RAM of --pid"
+    if any(call.in_chunks for call in recording.calls):
+        titles["tpot_s"], details["output_tokens_per_s"] = "Per chunk", "{output_tokens} chunks out"
+        if "output_tokens_per_s" in shown:
+            shown["output_tokens_per_s"] = show("_per_s", summary["output_tokens_per_s"])
+    return [Tile(titles[key], shown[key], _filled(details[key], shown)) for key in keys]
+
+
+def _filled(wording: str, shown: Mapping[str, str]) -> str:
+    try:
+        return wording.format_map(shown)
+    except KeyError:
+        return ""
+
+
+def _phase_table(analysis: Analysis) -> Table | None:
+    def cell(row: Mapping[str, Any], key: str) -> str:
+        rough = key.endswith("_j") and row[key] and row["duration_s"] < MIN_COUNTER_INTERVAL_S
+        return ("≈ " if rough else "") + show(key, row[key])
+
+    rows = analysis.phase_rows
+    keys = [key for key in _PHASE_COLUMNS if any(row[key] is not None for row in rows)]
+    body = [[row["name"], *(cell(row, key) for key in keys)] for row in rows]
+    return Table.of(["Phase", *(_PHASE_COLUMNS[key] for key in keys)], body)
+
+
+def _state(recording: Recording) -> str:
+    if recording.out_of_memory:
+        return "out of memory"
+    if recording.status == "error" and recording.error:
+        return printable(f"stopped by {recording.error}", _LONGEST_LABEL)
+    return "" if recording.status == "ok" else recording.status
+
+
+def _model_and_hardware(recording: Recording) -> str:
+    names = [gpu.name for gpu in recording.gpus]
+    hardware = [
+        f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" if names.count(name) > 1 else name
+        for name in dict.fromkeys(names)
+    ]
+    if cores := recording.cpu_limit_cores:
+        hardware.append(counted(cores, "CPU core"))
+    ran = [recording.models[work.model] for work in (recording.calls or recording.passes)[:1]]
+    parts = []
+    for model in ran or recording.models[-1:]:
+        name = None if model.short_name == recording.label else model.short_name
+        parts.append(", ".join(filter(None, [name, model.dtype, model.device])))
+    return printable(" · ".join(filter(None, [*parts, ", ".join(hardware)])), 2 * _LONGEST_LABEL)
+
+
+def _gpu_lines(analysis: Analysis) -> Iterator[str]:
+    for row in (gpu.row() for gpu in analysis.gpus):
+        parts = [
+            f"{title} {show(peak, row[peak])}"
+            + (f" of {show(limit, row[limit])} ({show(share, row[share])})" if row[limit] else "")
+            for title, peak, limit, share in (
+                ("peak VRAM", "vram_peak_bytes", "vram_total_bytes", "vram_peak_pct"),
+                ("peak power", "power_peak_w", "power_limit_w", "power_peak_pct"),
+            )
+            if row[peak] is not None
+        ]
+        yield ", ".join([f"GPU {row['index']}: {printable(row['name'], 80)}", *parts])
+
+
+def _core_lines(analysis: Analysis) -> list[str]:
+    track = analysis.recording.tracks.get("system")
+    means = [
+        f"{name.removesuffix('_pct')} {mean:.0f}%"
+        for name in (track.names if track else [])
+        if name.startswith("core")
+        and (mean := analysis.series(name).mean(analysis.recording.wall_s)) is not None
+    ]
+    line = f"Load by core: {', '.join(means)}"
+    return textwrap.wrap(line, 96, subsequent_indent="  ") if means else []
+
+
+def live_card(snapshot: Snapshot) -> Card:
+    """Return the head of a run in progress, with its latest readings."""
+    recording = snapshot.recording
+    tiles = [Tile("Elapsed", f"{recording.wall_s:.1f} s")]
+    calls = [*recording.calls[-50:], *snapshot.unfinished.calls]
+    if stepped := [call for call in calls if call.step_ends_s]:
+        call = max(stepped, key=lambda call: call.start_s)
+        longest = timed(call, max(call.requests, key=lambda request: request.output_tokens))
+        for key, value in (("ttft_s", longest.ttft_s), ("tpot_s", longest.tpot_s)):
+            if value is not None:
+                tiles.append(Tile(METRICS[key].title, show(key, value)))
+    prefixes = [gpu.prefix for gpu in recording.gpus]
+    for title, name, owners in (
+        ("VRAM", "vram_bytes", prefixes),
+        ("GPU power", "power_w", prefixes),
+        ("GPU use", "util_pct", prefixes),
+        ("CPU power", "cpu_power_w", [""]),
+        ("CPU", "cpu_pct", [""]),
+        ("RAM", "ram_bytes", [""]),
+    ):
+        if values := [v for o in owners if (v := latest(recording, o + name)) is not None]:
+            total = sum(values) / (len(values) if name == "util_pct" else 1)
+            tiles.append(Tile(title, show(name, total)))
+    return Card(
+        title=printable(recording.label, _LONGEST_LABEL),
+        state="running",
+        subtitle=_model_and_hardware(recording),
+        tiles=tiles,
+        notes_above=[note.message for note in missing_sensors(recording)],
+    )
+
+
+def latest(recording: Recording, column: str) -> float | None:
+    """Return a column's newest reading, unless its last three have failed."""
+    track = recording.track_of(column)
+    values = track.series(column, max(len(track) - 3, 0))[1].tolist() if track else []
+    return next((value for value in reversed(values) if math.isfinite(value)), None)

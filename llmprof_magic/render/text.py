@@ -1,0 +1,31 @@
+"""A card as plain text, for terminals and for front ends that show no HTML."""
+
+from __future__ import annotations
+
+from llmprof_magic.data.units import printable
+from llmprof_magic.render.report import Card, Table
+
+
+def text_of(card: Card) -> str:
+    width = max((len(tile.title) for tile in card.tiles), default=0)
+    lines = [f"{t.title:<{width}}  {t.value:>9}  {t.detail}".rstrip() for t in card.tiles]
+    lines += [*card.chart_in_words, *table_lines(card.table_above), *table_lines(card.table_below)]
+    heading = " | ".join(filter(None, [card.title, card.state, card.subtitle]))
+    lines = [heading, *(f"  {line}" for line in lines + sentences(card))]
+    return "\n".join(printable(line, 600) for line in lines)
+
+
+def sentences(card: Card) -> list[str]:
+    memory = [str(card.memory)] if card.memory else []
+    return [*card.findings, *memory, *card.notes_above, *card.notes_below]
+
+
+def table_lines(table: Table | None) -> list[str]:
+    if table is None:
+        return []
+    columns = [[str(cell) for cell in column] for column in zip(*table.rows, strict=True)]
+    for number, column in enumerate(columns):
+        pad = str.ljust if number < table.words else str.rjust
+        width = max(map(len, column))
+        column[:] = [pad(text, width) for text in column]
+    return ["  ".join(row) for row in zip(*columns, strict=True)]

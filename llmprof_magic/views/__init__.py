@@ -1,1 +1,0 @@
-"""Showing a recording: charts, pictures, the card, plain text and exports."""

@@ -1,9 +1,0 @@
-"""The package's JavaScript."""
-
-import functools
-from importlib.resources import files
-
-
-@functools.cache
-def asset(name: str) -> str:
-    return files(__name__).joinpath(name).read_text(encoding="utf-8")
