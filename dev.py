@@ -1,10 +1,10 @@
 """Set up .venv in this checkout, then run something in it.
 
 python3 dev.py lab             open the quickstart in JupyterLab
-python3 dev.py test [ARGS]     run the tests; ARGS go to pytest
+python3 dev.py test [ARGS]     run the tests; with ARGS, one plain pytest run
 python3 dev.py oldest          test on the oldest supported transformers, and other libraries
 python3 dev.py bench           measure the profiler beside its peers
-python3 dev.py lint            run ruff, mypy and import-linter
+python3 dev.py lint            run ruff, mypy, import-linter and Biome
 """
 
 import hashlib
@@ -24,9 +24,11 @@ OLDEST_TRANSFORMERS = ("transformers==4.57.*", "huggingface_hub<1", "tokenizers>
 CORE_TESTS = (
     "tests/cell",
     "tests/results",
+    "tests/released",
     "tests/gpu/test_readings.py",
     "tests/bench/test_comparison.py",
 )
+BIOME = "@biomejs/biome@2.6.11"
 PEERS = ("memory-profiler", "nvitop", "codecarbon")
 INSTALL = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile")
 
@@ -63,12 +65,15 @@ def set_up(extra: str) -> None:
     stamp.write_text(wanted)
 
 
-def test(*arguments: str) -> None:
-    if status := call("pytest", *arguments):
-        # In CI, two runs share the cores, which may disturb a planted delay once.
-        if status != 1 or not os.environ.get("CI"):
-            sys.exit(status)
-        must("pytest", "--last-failed", *arguments)
+def test_in_parallel(*arguments: str, chosen: str = "") -> None:
+    """Run the tests that read the real clock last, when no other keeps the cores busy."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # Or each worker's torch would want every core.
+    statuses = []
+    for marks, spread in (("not timing", "loadfile"), ("timing", "load")):
+        marks = f"{marks} and {chosen}" if chosen else marks
+        statuses.append(call("pytest", "-n", "3", "--dist", spread, "-m", marks, *arguments))
+    if any(statuses):
+        sys.exit(max(statuses))
 
 
 def overlay(name: str, *requirements: str) -> str:
@@ -85,13 +90,13 @@ def test_oldest() -> None:
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     declared = project.partition("\ndependencies = [")[2].partition("]")[0]
     bounds = [f"{name}=={least}.*" for name, least in re.findall(r'"(.+?)>=([\d.]+)', declared)]
-    for folder, tests in (
-        (overlay("lower-bounds", *bounds, "ipykernel==6.*"), ("-m", "not model", *CORE_TESTS)),
-        (overlay("transformers-4", "--no-deps", *OLDEST_TRANSFORMERS), ("tests/tokens",)),
+    for folder, chosen, tests in (
+        (overlay("lower-bounds", *bounds, "ipykernel==6.*"), "not model", CORE_TESTS),
+        (overlay("transformers-4", "--no-deps", *OLDEST_TRANSFORMERS), "", ("tests/tokens",)),
     ):
         os.environ["PYTHONPATH"] = folder
         # New releases of these list a pytest plug-in that the old ones lack.
-        test("-p", "no:huggingface_hub", "-p", "no:platformdirs", *tests)
+        test_in_parallel("-p", "no:huggingface_hub", "-p", "no:platformdirs", *tests, chosen=chosen)
 
 
 def bench() -> None:
@@ -99,6 +104,16 @@ def bench() -> None:
     for script in ("sampling", "token_hook", "cells", "live_chart", "scale"):
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *peers])
         must("python", f"tests/benchmarks/{script}.py")
+
+
+def lint() -> None:
+    must("ruff", "check", ".")
+    must("ruff", "format", "--check", ".")
+    must("mypy", "--strict")
+    must("lint-imports")
+    if not (npx := shutil.which("npx")):
+        sys.exit("Linting the scripts needs Node and npm.")
+    must(npx, "--yes", BIOME, "ci", "--error-on-warnings")
 
 
 def main(command: str = "", *arguments: str) -> None:
@@ -110,17 +125,16 @@ def main(command: str = "", *arguments: str) -> None:
     if command == "lab":
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         must("jupyter", "lab", "notebooks/01_quickstart.ipynb", *as_root, *arguments)
+    elif command == "test" and arguments:
+        must("pytest", *arguments)
     elif command == "test":
-        test(*arguments)
+        test_in_parallel()
     elif command == "oldest":
         test_oldest()
     elif command == "bench":
         bench()
     else:
-        must("ruff", "check", ".")
-        must("ruff", "format", "--check", ".")
-        must("mypy", "--strict")
-        must("lint-imports")
+        lint()
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """Which sensors work on this machine, found by taking a real, short recording."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llmprof_magic.collect import peaks, torch_cuda
+from llmprof_magic.collect import torch_cuda, window
 from llmprof_magic.collect.session import Session
 from llmprof_magic.data.channels import QUANTITIES
 from llmprof_magic.data.recording import Gpu, Recording
@@ -48,7 +46,7 @@ def _why_not(recording: Recording, quantity: str) -> str:
 
 
 def _host(recording: Recording) -> Iterator[Check]:
-    exact = peaks.can_reset_ram_mark()
+    exact = window.can_reset_ram_mark()
     cores = f"{recording.cpu_limit_cores:g} cores to use"
     yield _check(recording, "CPU", "cpu_pct", cores, _why_not(recording, "cpu"))
     yield _check(recording, "Per-core load", "system_cpu_pct", "{} of all cores now")

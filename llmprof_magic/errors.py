@@ -1,8 +1,11 @@
-"""The package's own errors. Each message is one line that names the cause."""
+"""The package's own errors, and what any exception says about how a run ended."""
+
+import re
+from typing import Literal
 
 
 class LLMProfError(Exception):
-    """Base of every error that llmprof-magic raises on purpose."""
+    """Base of every error that llmprof-magic raises on purpose. Its message is one line."""
 
 
 class OptionError(LLMProfError, ValueError):
@@ -16,3 +19,22 @@ class FileError(LLMProfError):
 def describe(error: BaseException) -> str:
     """Put an exception on one line, for a note."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")[:200]
+
+
+def exit_status(error: BaseException | None) -> Literal["ok", "interrupted", "error"]:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "ok"
+    return failure_status(error)
+
+
+def failure_status(error: BaseException) -> Literal["interrupted", "error"]:
+    # By name, so that a script's profile need not import asyncio.
+    cancelled = type(error).__name__ == "CancelledError"
+    return "interrupted" if cancelled or isinstance(error, KeyboardInterrupt) else "error"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's allocator for the CPU raises a plain RuntimeError.
+    words = "out of memory|(can't|cannot|not enough|failed to) (allocate )?memory"
+    said = isinstance(error, RuntimeError | OSError) and re.search(words, describe(error), re.I)
+    return isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__ or bool(said)

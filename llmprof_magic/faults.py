@@ -3,8 +3,6 @@
 With LLMPROF_STRICT=1, as in the tests, a fault is also raised when its run ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

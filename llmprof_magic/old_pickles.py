@@ -18,7 +18,7 @@ from llmprof_magic.data.track import FloatArray, IntArray, Track
 from llmprof_magic.options import SamplingOptions
 from llmprof_magic.profile import Memory
 from llmprof_magic.render.replay import ReplayView
-from llmprof_magic.render.token_colours import ColouredText
+from llmprof_magic.render.tokens import ColouredText
 from llmprof_magic.replay import Replay
 
 

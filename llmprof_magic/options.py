@@ -1,7 +1,5 @@
 """Options as dataclasses. A field is at once a keyword argument, a flag, its check and its help."""
 
-from __future__ import annotations
-
 import argparse
 import copy
 import inspect
@@ -23,10 +21,24 @@ OptionsT = TypeVar("OptionsT", bound="Options")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
-def option(default: Any, check: Callable[[Any], Any], help: str, *flags: str, **how: Any) -> Any:
-    """Declare a field. `check` returns the clean value, and `how` is passed to `add_argument`."""
-    metadata = {"check": check, "help": help, "flags": flags, "how": how}
-    return field(default=default, metadata=metadata)
+def option(
+    default: Any,
+    check: Callable[[Any], Any],
+    help: str,
+    usage: str = "",
+    parse: Callable[[str], Any] = str,
+    *,
+    many: bool = False,
+) -> Any:
+    """Declare a field. `check` returns the clean value, and `usage` is its flags and their value.
+
+    A flag with no value turns the default round. With `many`, it may be given again and again.
+    """
+    flags = [word for word in usage.split() if word.startswith("--")]
+    how: dict[str, Any] = {"action": "store_false" if default else "store_true", "help": help}
+    for value in set(usage.split()) - set(flags):
+        how |= {"action": "append" if many else "store", "metavar": value, "type": parse}
+    return field(default=default, metadata={"check": check, "flags": flags, "how": how})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +69,8 @@ class Options:
         """Add each field's flag. One that is not given stays out of the parsed namespace."""
         for each in fields(cls):
             if flags := each.metadata["flags"]:
-                named = {"dest": each.name, "help": each.metadata["help"]}
-                parser.add_argument(
-                    *flags, default=argparse.SUPPRESS, **named, **each.metadata["how"]
-                )
+                how = each.metadata["how"]
+                parser.add_argument(*flags, dest=each.name, default=argparse.SUPPRESS, **how)
 
 
 def refuse_unknown(given: Iterable[str], *groups: type[Options]) -> None:
@@ -80,7 +90,7 @@ def takes(*groups: type[Options]) -> Callable[[FunctionT], FunctionT]:
             kind = inspect.Parameter.KEYWORD_ONLY
             parameters.append(inspect.Parameter(each.name, kind, default=each.default))
             name = f"{each.name}=False" if each.default is True else each.name
-            lines.append(f"    {name}: {each.metadata['help']}")
+            lines.append(f"    {name}: {each.metadata['how']['help']}")
         vars(function)["__signature__"] = signature.replace(parameters=parameters)
         function.__doc__ = "\n".join(lines)
         return function
@@ -162,57 +172,45 @@ def _watts(watts: object) -> float | None:
 class SamplingOptions(Options):
     """What to measure, and how often."""
 
-    label: str | None = option(
-        None, _label, "The name in charts and tables.", "--label", metavar="TEXT"
-    )
+    label: str | None = option(None, _label, "The name in charts and tables.", "--label TEXT")
     interval: float = option(
         0.1,
         _interval,
         "Seconds between samples, 0.005 to 60; GPUs at most every 0.05. Default: 0.1.",
-        "--interval",
-        metavar="S",
-        type=float,
+        "--interval S",
+        float,
     )
     gpus: tuple[int, ...] | None = option(
         None,
         _gpus,
         "A GPU's index in nvidia-smi, or several. Default: all that the process can see.",
-        "--gpu",
-        "--device-index",
-        metavar="I",
-        type=int,
-        action="append",
+        "--gpu --device-index I",
+        int,
+        many=True,
     )
     pids: tuple[int, ...] = option(
         None,
         _pids,
         "Also watch a process and its children, such as a model server; or several.",
-        "--pid",
-        metavar="PID",
-        type=int,
-        action="append",
+        "--pid PID",
+        int,
+        many=True,
     )
     cpu_watts: float | None = option(
         None,
         _watts,
         "Where no sensor exists, estimate CPU power from this figure for full load.",
-        "--cpu-watts",
-        metavar="W",
-        type=float,
+        "--cpu-watts W",
+        float,
     )
     keep_text: bool = option(
-        True,
-        bool,
-        "Keep no generated tokens. Prompts are never kept.",
-        "--no-text",
-        action="store_false",
+        True, bool, "Keep no generated tokens. Prompts are never kept.", "--no-text"
     )
     reset_peaks: bool = option(
         True,
         bool,
         "Leave torch's and the system's peak counters alone; peaks may be lower bounds.",
         "--no-reset-peaks",
-        action="store_false",
     )
 
 
@@ -235,32 +233,27 @@ def _number_or_name(word: str) -> int | str:
 class RepeatOptions(Options):
     """How often to run."""
 
-    repeat: int | None = option(
-        None, _repeat, "The number of measured runs.", "--repeat", metavar="N", type=int
-    )
+    repeat: int | None = option(None, _repeat, "The number of measured runs.", "--repeat N", int)
     warmup: int = option(
         1,
         lambda count: checked_count("warmup", count, 0, MAX_RUNS),
         "The number of runs before them, which stay out of the figures.",
-        "--warmup",
-        metavar="N",
-        type=int,
+        "--warmup N",
+        int,
     )
     duration: float | None = option(
         None,
         _duration,
         "Repeat until the measured runs have taken this many seconds.",
-        "--duration",
-        metavar="S",
-        type=float,
+        "--duration S",
+        float,
     )
     threads: int = option(
         1,
         lambda count: checked_count("threads", count, 1, 1024),
         "Run on this many threads at once. A run ends when all have returned.",
-        "--threads",
-        metavar="N",
-        type=_number_or_name,
+        "--threads N",
+        _number_or_name,
     )
 
     @property

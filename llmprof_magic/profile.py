@@ -23,7 +23,7 @@ from llmprof_magic.render.memory import MemoryChart
 from llmprof_magic.render.replay import ReplayView
 from llmprof_magic.render.run_report import RunReport
 from llmprof_magic.render.text import text_of
-from llmprof_magic.render.token_colours import MOST_TOKENS, ColouredText, coloured_text
+from llmprof_magic.render.tokens import MOST_TOKENS, ColouredText, coloured_text
 from llmprof_magic.replay import Replay
 
 if TYPE_CHECKING:

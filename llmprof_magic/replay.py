@@ -1,7 +1,5 @@
 """The answer of `Profile.replay`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any, cast

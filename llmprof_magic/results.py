@@ -1,7 +1,5 @@
 """Getting at results again: from this process's history, and from files."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from typing import Any

@@ -34,10 +34,13 @@ def not_strict(monkeypatch):
 @pytest.fixture
 def fake_clock(monkeypatch):
     """The clock that runs are timed by stands still, and a sleep moves it at once."""
-    now = [1000.0]
+    now, real_sleep, tester = [1000.0], time.sleep, threading.current_thread()
 
     def sleep(seconds):
-        now[0] += seconds
+        if threading.current_thread() is tester:
+            now[0] += seconds
+        else:
+            real_sleep(seconds)
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(time, "sleep", sleep)

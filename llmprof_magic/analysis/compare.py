@@ -1,7 +1,5 @@
 """The analysis of a comparison: each row against the baseline."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Notes on why a comparison's rows may not be like for like."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from llmprof_magic.analysis.compare import ComparisonAnalysis, RowAnalysis
@@ -116,7 +114,7 @@ def _statistics(analysis: ComparisonAnalysis) -> Iterator[Note]:
         return
     if metric not in (*RUN_KEYS, "run_wall_s"):
         title = analysis.metrics[metric].title
-        yield Note("no_interval", f"{title} is one figure for all runs, so it has no interval.")
+        yield Note("no_ratio_low", f"{title} is one figure for all runs, so it has no interval.")
     elif single := [entry.label for entry in rows if len(entry.values(metric)) == 1]:
         message = f"A single run is inconclusive ({_some(single)}): use --repeat 5 or more."
         yield Note("single_run", message)

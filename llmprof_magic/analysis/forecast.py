@@ -1,7 +1,5 @@
 """The memory that another batch would need."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmprof_magic.analysis import sizes

@@ -1,7 +1,5 @@
 """Metrics for each GPU, and totals over several."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple

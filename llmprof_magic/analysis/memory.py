@@ -1,7 +1,5 @@
 """Where the memory went, on the device that ran the model."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple

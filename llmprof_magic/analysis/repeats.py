@@ -1,7 +1,5 @@
 """Metrics for each run of a benchmark. The run is the unit of all statistics."""
 
-from __future__ import annotations
-
 import bisect
 import statistics
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What bounds a generation: reading memory, arithmetic, or neither."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from collections import defaultdict

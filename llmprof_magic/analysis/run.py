@@ -1,7 +1,5 @@
 """The analysis of one run: its summary, and the same metrics for its spans and phases."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 from functools import cached_property

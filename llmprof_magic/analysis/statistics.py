@@ -3,8 +3,6 @@
 Times are skewed and their noise grows with them, so the t-intervals are taken on logarithms.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

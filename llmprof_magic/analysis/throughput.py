@@ -1,7 +1,5 @@
 """Tokens per second against time, summed over everything that ran at once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

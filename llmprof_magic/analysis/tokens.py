@@ -1,7 +1,5 @@
 """Requests, steps and the token figures; docs/metrics.md defines each."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property

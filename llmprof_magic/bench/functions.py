@@ -1,7 +1,5 @@
 """Benchmarks of Python functions."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import sys

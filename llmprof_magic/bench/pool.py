@@ -1,7 +1,5 @@
 """Threads that run one function at the same moment, again and again."""
 
-from __future__ import annotations
-
 import ctypes
 import queue
 import threading

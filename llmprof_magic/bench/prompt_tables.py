@@ -1,7 +1,5 @@
 """Finding the column of prompts in a table, under whatever stands above its header."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import io

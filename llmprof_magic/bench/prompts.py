@@ -1,7 +1,5 @@
 """Reading prompts from text, CSV, TSV and JSON Lines, as people save them."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Running trials in order or interleaved, reporting their progress, and keeping their results."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

@@ -4,8 +4,6 @@ They go back to back in blocks, each a session of its own, so that a GPU does no
 them. What happens between blocks (a redraw, another candidate) is in no recording.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from llmprof_magic.bench.pool import WorkerPool

@@ -1,7 +1,5 @@
 """The command line. Results go to stdout, and everything else to stderr."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,7 +1,5 @@
 """Measure transformers models, each in a fresh process."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 

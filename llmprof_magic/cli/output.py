@@ -1,7 +1,5 @@
 """Printing a result, and saving it."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

@@ -1,7 +1,5 @@
 """Print, convert or compare saved results."""
 
-from __future__ import annotations
-
 import argparse
 
 from llmprof_magic.cli import output

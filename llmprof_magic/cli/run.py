@@ -1,7 +1,5 @@
 """Profile a Python script, and pass its exit status on."""
 
-from __future__ import annotations
-
 import argparse
 import concurrent.futures.process
 import concurrent.futures.thread  # noqa: F401 - Neither can be imported once threads have shut down.

@@ -3,8 +3,6 @@
 It runs only on request, and is the one place where the profiler imports torch itself.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import platform

@@ -1,14 +1,12 @@
 """The collector: anything that gathers data during a run. docs/extending.md has an example."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from llmprof_magic.collect.limits import Limits
-from llmprof_magic.collect.peaks import Gauges
+from llmprof_magic.collect.window import Gauges
 from llmprof_magic.data.recording import Gpu, Measurements
 from llmprof_magic.options import SamplingOptions
 

@@ -1,7 +1,5 @@
 """The hardware and software that a run had."""
 
-from __future__ import annotations
-
 import functools
 import os
 import platform

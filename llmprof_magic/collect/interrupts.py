@@ -1,7 +1,5 @@
 """Keeping an interrupt out of the profiler's own book-keeping."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

@@ -1,7 +1,5 @@
 """How much RAM and CPU this process may use. In a container, psutil shows the host's totals."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time

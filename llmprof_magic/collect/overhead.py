@@ -3,8 +3,6 @@
 The account is shared, so a profile also leaves out the cost of profiles nested in it.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable, Iterator

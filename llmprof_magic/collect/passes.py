@@ -1,7 +1,5 @@
 """Keeping forward passes, some of which a GPU has yet to run."""
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which processes count as ours: this one, those of `--pid`, and the descendants of either."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Samplers: the collectors that read sensors at intervals, on a thread each."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import deque

@@ -10,19 +10,18 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 
 from llmprof_magic import faults
-from llmprof_magic.collect import exit_status, interrupts, overhead, torch_cuda
+from llmprof_magic.collect import interrupts, overhead, torch_cuda
 from llmprof_magic.collect.collector import Collector, Context
 from llmprof_magic.collect.engines import EngineHooks
 from llmprof_magic.collect.environment import describe_environment
 from llmprof_magic.collect.limits import find_limits
-from llmprof_magic.collect.peaks import RAM, Gauges
 from llmprof_magic.collect.recorder import EventRecorder
 from llmprof_magic.collect.sampler import samplers_for
-from llmprof_magic.collect.window import Window
+from llmprof_magic.collect.window import RAM, Gauges, Window
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.journal import Journal
 from llmprof_magic.data.recording import Measurements, Recording, Run, Snapshot
-from llmprof_magic.errors import OptionError
+from llmprof_magic.errors import OptionError, exit_status, is_out_of_memory
 from llmprof_magic.options import SamplingOptions
 
 # A tracer is added here. The sensors have a list of their own, and get a sampler for each thread.
@@ -186,7 +185,7 @@ class Session:
     def _stop(self, error: BaseException | None) -> None:
         if not self._running:
             return
-        self._running, status = False, exit_status.exit_status(error)
+        self._running, status = False, exit_status(error)
         gathered = {collector: collector.data for collector in self._collectors}
 
         def finish() -> None:
@@ -194,7 +193,7 @@ class Session:
             recording.status = status
             # Only the error's type is kept: its message may quote a prompt.
             recording.error = type(error).__name__ if status == "error" else None
-            recording.out_of_memory = error is not None and exit_status.is_out_of_memory(error)
+            recording.out_of_memory = error is not None and is_out_of_memory(error)
             self._recording = recording
             self._on_stop(recording)
 

@@ -1,7 +1,5 @@
 """torch's CUDA allocator, read without importing torch or starting CUDA."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any, NamedTuple
 

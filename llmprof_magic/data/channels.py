@@ -4,8 +4,6 @@ A column's unit is the suffix of its name. A sensor may declare further channels
 saved with the recording, so that any release can show them.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Literal

@@ -1,7 +1,5 @@
 """The runs that a comparison sets side by side. Part of the saved format."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from llmprof_magic.data.metrics import METRICS, Metric

@@ -1,7 +1,5 @@
 """Writing a file so that a failure leaves the earlier one whole."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

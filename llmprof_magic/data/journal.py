@@ -5,8 +5,6 @@ measured window; a benchmark's result has several, and a sweep has several resul
 a lock, which the system frees when it dies.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

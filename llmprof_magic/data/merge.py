@@ -1,7 +1,5 @@
 """Merging recordings end to end, so that the pauses between a benchmark's runs drop out."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The table of metrics. The summary, the card, the text and the exports all read it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

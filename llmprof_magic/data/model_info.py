@@ -1,7 +1,5 @@
 """Descriptions of a model, of its cache, and of a device's speed. Part of the saved format."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import PureWindowsPath

@@ -1,7 +1,5 @@
 """Notes: sentences on what could not be measured, each with a code that programs can test."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple

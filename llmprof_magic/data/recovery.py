@@ -1,7 +1,5 @@
 """Finding and reading the journals of processes that have died."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sys

@@ -1,7 +1,5 @@
 """The JSON form of a recording; docs/results.md describes it."""
 
-from __future__ import annotations
-
 import json
 import math
 import stat

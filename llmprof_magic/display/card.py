@@ -1,7 +1,5 @@
 """The card that a result leaves in a notebook, in every form that a front end may choose."""
 
-from __future__ import annotations
-
 import base64
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """How far a benchmark has come. Nothing here runs while a run is being timed."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import sys

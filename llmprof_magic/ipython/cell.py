@@ -3,8 +3,6 @@
 The state is the module's, so it lasts through a reload of the extension inside a cell.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """The workbench's fields."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The magics, and putting them into a shell."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from IPython.core.error import UsageError

@@ -1,7 +1,5 @@
 """The magic's options. One parser serves both the magic and its help."""
 
-from __future__ import annotations
-
 import difflib
 import keyword
 import re
@@ -27,30 +25,27 @@ _REPEAT_FIELDS = [each.name for each in fields(RepeatOptions)]
 class CellOptions(Options):
     """The options that only the magic has."""
 
-    live: bool = option(True, bool, "Show only the final card.", "--no-live", action="store_false")
-    quiet: bool = option(False, bool, "Show nothing.", "--quiet", action="store_true")
+    live: bool = option(True, bool, "Show only the final card.", "--no-live")
+    quiet: bool = option(False, bool, "Show nothing.", "--quiet")
     save: list[Path] = option(
         (),
         lambda paths: [*map(checked_target, paths)],
         f"Also save as {suffixes()}; repeatable.",
-        "--save",
-        metavar="PATH",
-        action="append",
+        "--save PATH",
+        many=True,
     )
     sweep: list[str] = option(
         (),
         list,
         "Run once for each Python value, and compare the runs. Repeat it for a grid.",
-        "--sweep",
-        metavar="VAR=A,B,...",
-        action="append",
+        "--sweep VAR=A,B,...",
+        many=True,
     )
     metric: str | None = option(
         None,
         lambda metric: checked_metric(metric, all_metrics()),
         "The summary key that judges a sweep.",
-        "--metric",
-        metavar="KEY",
+        "--metric KEY",
     )
 
 

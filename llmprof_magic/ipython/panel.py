@@ -1,7 +1,5 @@
 """The workbench: a form, and the comparison that it runs in the background."""
 
-from __future__ import annotations
-
 import threading
 import time
 from typing import Any

@@ -1,7 +1,5 @@
 """Running a cell more than once: repeats, threads and sweeps."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from typing import Any

@@ -4,8 +4,6 @@ That is why top-level await, tracebacks, a trailing semicolon and Run All behave
 cell. The text becomes a start line and the body; the syntax tree then gains the matching end.
 """
 
-from __future__ import annotations
-
 import ast
 import itertools
 from typing import Any

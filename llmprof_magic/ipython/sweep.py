@@ -1,7 +1,5 @@
 """The points of `--sweep`."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import itertools

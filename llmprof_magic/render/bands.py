@@ -1,7 +1,5 @@
 """Spans and phases as bands: labelled bars in a lane, which also shade the panels under it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Drawing a plot specification with Bokeh: live, on a card, and in `plot()`."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """A comparison's charts. A row has one colour, and its number, in all of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

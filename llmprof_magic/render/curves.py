@@ -1,7 +1,5 @@
 """Downsampling readings to what a chart can show, while keeping every peak and gap."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -4,8 +4,6 @@
 names of the parts and of their columns stay as they are, even where an axis is not time.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any

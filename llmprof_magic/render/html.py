@@ -3,8 +3,6 @@
 Styles are inline, since untrusted notebooks drop style sheets. Text colours come from the page.
 """
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Mapping, Sequence

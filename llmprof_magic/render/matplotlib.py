@@ -1,7 +1,5 @@
 """Drawing a card and its plots with matplotlib. No pyplot is used, so the user's is untouched."""
 
-from __future__ import annotations
-
 import io
 import math
 import textwrap

@@ -1,7 +1,5 @@
 """The memory breakdown as stacked bars."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from llmprof_magic.analysis.memory import Breakdown

@@ -1,7 +1,5 @@
 """A slider that steps through one request, with the text, the cache and the curves in step."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +16,7 @@ from llmprof_magic.render import html
 from llmprof_magic.render.frames import frame_of
 from llmprof_magic.render.spec import ORANGE, Line
 from llmprof_magic.render.timeline import Timeline, panel
-from llmprof_magic.render.token_text import local_tokenizer, pieces
+from llmprof_magic.render.tokens import local_tokenizer, pieces
 
 _MOST_TOKENS = 2000
 

@@ -1,7 +1,5 @@
 """A roofline as a plot, a table and HTML."""
 
-from __future__ import annotations
-
 import numpy as np
 from markupsafe import Markup
 

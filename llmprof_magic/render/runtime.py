@@ -1,7 +1,5 @@
 """BokehJS and our elements, packed for a page. Nothing is fetched from anywhere."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import gzip

@@ -1,7 +1,5 @@
 """A card as plain text, for terminals and for front ends that show no HTML."""
 
-from __future__ import annotations
-
 from llmprof_magic.data.units import printable
 from llmprof_magic.render.report import Card, Table
 

@@ -1,7 +1,5 @@
 """A run's timeline: which panels and lines it has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """A run in the Trace Event format, which Perfetto opens."""
 
-from __future__ import annotations
-
 import heapq
 import json
 import math

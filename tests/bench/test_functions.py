@@ -20,6 +20,7 @@ def sleeps(*lengths_s):
     return lambda: time.sleep(next(times))
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_warm_ups_stay_out_of_the_figures_but_the_cold_run_is_shown():
     model = delayed(tiny(), 0.8, 0.1)
     profile = benchmark(lambda: model.generate(**prompts(5), max_new_tokens=2), repeat=3, warmup=2)
@@ -27,11 +28,11 @@ def test_warm_ups_stay_out_of_the_figures_but_the_cold_run_is_shown():
     assert (summary["runs"], summary["requests"], summary["output_tokens"]) == (3, 3, 6)
     assert list(profile.requests.run) == [0, 1, 2]
     assert list(profile.runs.output_tokens) == [2, 2, 2]
-    assert profile.runs.ttft_s.max() < 0.5
-    assert summary["wall_s"] == pytest.approx(profile.runs.wall_s.sum(), rel=0.02)
+    assert list(profile.runs.ttft_s) == pytest.approx([0.1] * 3)
+    assert (summary["wall_s"], summary["run_wall_s"]) == pytest.approx((0.6, 0.2))
     assert len(profile.warmups) == 2
-    assert profile.warmups.ttft_s[0] >= 0.8
-    assert "Cold run: TTFT" in repr(profile)
+    assert profile.warmups.ttft_s[0] == pytest.approx(0.8)
+    assert "Cold run: TTFT 800 ms, 8.0 times" in repr(profile)
 
 
 def test_a_warm_ups_memory_is_not_the_peak():
@@ -46,6 +47,7 @@ def test_the_defaults_are_five_runs_after_one_warm_up():
     assert len(calls) == 6
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_a_duration_is_filled_with_whole_runs():
     summary = benchmark(sleeps(0.3), duration=0.5, warmup=0).summary
     assert summary["runs"] == 2
@@ -59,6 +61,7 @@ def test_forward_passes_belong_to_their_runs():
     assert list(profile.runs.forward_calls) == [1, 3, 2]
 
 
+@pytest.mark.timing
 def test_three_threads_over_four_prompts_are_twelve_requests():
     model, together = delayed(tiny(), 0.05, 0.05), threading.Barrier(3, timeout=30)
 
@@ -104,6 +107,7 @@ def test_candidates_take_turns_in_counterbalanced_order():
     assert sorted(order[:3]) == list("ABC")
 
 
+@pytest.mark.timing
 def test_each_candidate_has_only_its_own_time_cpu_and_energy(sim):
     def drawing(watts, work):
         def run():
@@ -132,10 +136,11 @@ def test_each_candidate_has_only_its_own_time_cpu_and_energy(sim):
     assert "paired" in repr(comparison)
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_a_planted_difference_is_found():
     table = benchmark_each({"slow": sleeps(0.1), "fast": sleeps(0.05)}).table
     assert list(table.verdict) == ["baseline", "better"]
-    assert table.ratio["fast"] == pytest.approx(0.5, abs=0.06)
+    assert table.ratio["fast"] == pytest.approx(0.5)
 
 
 def test_a_candidate_that_fails_is_a_row_and_its_memory_is_freed(capsys):

@@ -12,6 +12,7 @@ def test_repeats_run_in_the_namespace_and_show_the_last_value_once(kernel):
     assert kernel.value("len(run.runs), len(run.warmups), run is llmprof_result") == (3, 2, True)
 
 
+@pytest.mark.timing
 def test_the_chart_catches_up_between_runs_and_the_pauses_are_not_measured(kernel):
     kernel.ok("edges = []")
     cell = kernel.ok(

@@ -18,6 +18,7 @@ def test_a_microsecond_cell_runs_once_and_has_both_edge_samples(kernel):
     assert kernel.value("run is llmprof_result is llmprof_magic.history()[-1]")
 
 
+@pytest.mark.timing
 def test_top_level_await_is_inside_the_window(kernel):
     kernel.ok(
         "%%llmprof run\nt = time.perf_counter()\n"

@@ -52,6 +52,7 @@ def test_the_label_defaults_to_the_name_and_expands_variables(kernel, options, l
     assert kernel.value("llmprof_result.label") == label
 
 
+@pytest.mark.timing
 def test_the_interval_sets_the_pace_of_samples(kernel):
     kernel.ok("%%llmprof fast --quiet --interval 0.01\ntime.sleep(0.5)")
     kernel.ok("%%llmprof slow --quiet --interval 60\ntime.sleep(0.5)")

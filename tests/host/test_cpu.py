@@ -39,6 +39,7 @@ def test_other_threads_count():
     assert profiler.result.summary["cpu_s"] == pytest.approx(0.6, abs=0.06)
 
 
+@pytest.mark.timing
 def test_a_call_that_holds_the_gil_is_counted_and_drawn_as_a_gap():
     start = time.thread_time()
     sum(range(2_000_000))
@@ -113,6 +114,7 @@ def test_a_childs_time_before_the_window_is_left_out():
     assert profiler.result.summary["cpu_s"] < 0.1
 
 
+@pytest.mark.timing
 def test_a_busy_thread_shows_in_the_per_core_load():
     with Profiler() as profiler:
         burn(0.6)

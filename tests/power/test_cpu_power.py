@@ -62,6 +62,7 @@ def test_packages_and_dram_count_once_through_wraps(spend):
     assert list(power_lines(profile)[1]) == ["CPU", "DRAM"]
 
 
+@pytest.mark.timing
 def test_energy_per_token(spend):
     def step(_):
         time.sleep(0.15)
@@ -93,6 +94,7 @@ def test_without_permission_there_is_one_note_and_the_doctor_has_the_remedy(monk
     assert "sudo chmod" in doctor.report()
 
 
+@pytest.mark.timing
 def test_an_estimate_is_dashed_and_never_called_a_measurement(monkeypatch, tmp_path):
     monkeypatch.setattr(procfs, "ROOT", tmp_path)
     with Profiler(cpu_watts=40) as profiler:

@@ -52,6 +52,7 @@ def amdsmi(monkeypatch, sim):
     return smi
 
 
+@pytest.mark.timing
 def test_an_amd_card_in_its_own_units(amdsmi, monkeypatch):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
     with Profiler() as profiler:
@@ -83,6 +84,7 @@ def mac(monkeypatch):
 
 
 @pytest.mark.usefixtures("mac")
+@pytest.mark.timing
 def test_apple_power_and_mps_memory(monkeypatch):
     class Monitor:
         def get_cumulative_energy(self):

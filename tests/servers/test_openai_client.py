@@ -60,6 +60,7 @@ WAYS = {
 
 @pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.timing
 def test_ttft_is_at_the_first_text_and_the_count_is_the_servers(server, client, way, tmp_path):
     server.answers[:] = [[*TWELVE, usage(5, 13)]]
     plain = WAYS[way](client)
@@ -104,6 +105,7 @@ def test_an_answer_with_no_usage_has_unknown_tokens(server, client):
     assert (profile.summary["requests"], profile.summary["output_tokens"]) == (1, None)
 
 
+@pytest.mark.timing
 def test_failed_retried_and_broken_requests_stay_out_of_the_latencies(server, client):
     quick = [chunk("a"), chunk("b", finish="stop")]
     stalled, cut, unfinished = [chunk("a"), 3.0], [0.3, chunk("a"), BREAK], [0.3, chunk("a")]
@@ -135,6 +137,7 @@ def test_each_choice_is_a_request(server, client):
     assert counts(profiled(WAYS["chat"], client)[0]) == [(5, 2), (5, 1)]
 
 
+@pytest.mark.timing
 def test_energy_is_a_tokens_cost_only_where_the_server_is_watched(server, client, sim):
     server.answers[:] = [[*TWELVE, usage(5, 13)]]
     body = usage(5, 13) | WHOLE

@@ -27,6 +27,7 @@ time.sleep(0.7)
 """
 
 
+@pytest.mark.timing
 def test_a_servers_processes_are_counted_and_may_exit(sim, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(

@@ -52,17 +52,19 @@ both_ways = pytest.mark.parametrize("how", ["sync", "async"])
 
 
 @both_ways
+@pytest.mark.usefixtures("fake_clock")
 def test_items_pass_through_and_the_planted_times_come_out(how):
     profile, items = profiled(read, words(), how)
     assert items == ["", "a", "b", "c", "d"]
     assert counts(profile) == [(7, 4)]
-    assert profile.summary["ttft_s"] == pytest.approx(0.32, abs=0.02)
-    assert profile.summary["tpot_s"] == pytest.approx(0.11, abs=0.01)
+    assert profile.summary["ttft_s"] == pytest.approx(0.3)
+    assert profile.summary["tpot_s"] == pytest.approx(0.1)
     assert list(profile.requests.counted_as) == ["chunks"]
     assert "4 chunks out" in repr(profile)
 
 
 @both_ways
+@pytest.mark.usefixtures("fake_clock")
 def test_closing_early_closes_the_source(how):
     closed = []
     source = words(closed)
@@ -72,6 +74,7 @@ def test_closing_early_closes_the_source(how):
 
 
 @both_ways
+@pytest.mark.usefixtures("fake_clock")
 def test_an_error_passes_through(how):
     error = KeyError()
     with pytest.raises(KeyError) as raised, Profiler() as profiler:
@@ -80,13 +83,14 @@ def test_an_error_passes_through(how):
     assert list(profiler.result.requests.status) == ["error"]
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_a_loop_that_breaks_ends_its_request_there():
     with Profiler() as profiler:
         for word in stream(words()):
             if word == "b":
                 break
         time.sleep(0.5)
-    assert profiler.result.summary["output_tokens_per_s"] == pytest.approx(2 / 0.4, rel=0.15)
+    assert profiler.result.summary["output_tokens_per_s"] == pytest.approx(2 / 0.4)
 
 
 @pytest.mark.parametrize(

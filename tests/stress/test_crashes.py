@@ -48,6 +48,7 @@ WAITS = "Profiler(label={!r}).start()\ntime.sleep(2.8)\nprint()\ntime.sleep(60)"
 
 
 @pytest.mark.model
+@pytest.mark.timing
 def test_a_killed_generation_comes_back_with_its_tokens_and_memory(tmp_path, cache):
     program = """
 from support.loads import MIB, touched
@@ -95,6 +96,7 @@ def test_a_live_journal_is_left_alone_and_a_dead_one_is_mentioned_until_it_is_re
     assert greeting() == ""
 
 
+@pytest.mark.timing
 def test_torn_records_cost_only_themselves_and_old_journals_expire(tmp_path, cache):
     with running(WAITS.format("first"), tmp_path), running(WAITS.format("second"), tmp_path):
         pass
@@ -109,6 +111,7 @@ def test_torn_records_cost_only_themselves_and_old_journals_expire(tmp_path, cac
     assert not first.with_suffix(".recovered").exists()
 
 
+@pytest.mark.timing
 def test_a_benchmarks_finished_runs_survive(tmp_path):
     program = "print()\nbenchmark(lambda: time.sleep(0.2), warmup=0, duration=60)"
     with running(program, tmp_path):
@@ -116,6 +119,7 @@ def test_a_benchmarks_finished_runs_survive(tmp_path):
     assert len(recover()[0].runs) >= 4
 
 
+@pytest.mark.timing
 def test_a_short_run_writes_nothing_and_a_clean_end_removes_the_journal(cache):
     Profiler().start().stop()
     assert not cache.exists()
@@ -144,6 +148,7 @@ def test_a_disk_that_takes_nothing_costs_only_the_journal(tmp_path, fault):
     assert (status, int(samples) > 10, recover()) == (b"ok", True, [])
 
 
+@pytest.mark.timing
 def test_a_sweep_that_dies_in_a_warm_up_keeps_its_finished_points(tmp_path):
     program = """
 from IPython.core.interactiveshell import InteractiveShell

@@ -43,7 +43,7 @@ class Event:
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device(monkeypatch, fake_clock):
     tiny().generate(**prompts(3), max_new_tokens=2)
     device = Device()
     monkeypatch.setattr(clock, "event_recorder", lambda _: device.record)
@@ -53,8 +53,8 @@ def device(monkeypatch):
 def test_steps_take_the_devices_time_with_no_wait_per_token(device):
     model = on_each_pass(tiny(), lambda n: device.launch(0.05 if n else 0.4))
     profile, _ = profiled(model.generate, **prompts(5), max_new_tokens=12)
-    assert profile.summary["ttft_s"] == pytest.approx(0.42, abs=0.02)
-    assert profile.summary["tpot_s"] == pytest.approx(0.05, abs=0.002)
+    assert profile.summary["ttft_s"] == pytest.approx(0.4)
+    assert profile.summary["tpot_s"] == pytest.approx(0.05)
     assert device.waits == 2
 
 
@@ -65,8 +65,8 @@ def test_forward_passes_take_the_devices_time_with_no_wait(device):
             model(**prompts(5))
         time.sleep(0.7)
     steps = profiler.result.steps
-    assert list(steps.duration_s) == pytest.approx([0.2] * 3, abs=0.01)
-    assert list(steps.start_s.diff()[1:]) == pytest.approx([0.2] * 2, abs=0.01)
+    assert list(steps.duration_s) == pytest.approx([0.2] * 3)
+    assert list(steps.start_s.diff()[1:]) == pytest.approx([0.2] * 2)
     assert device.waits == 0
 
 

@@ -15,12 +15,8 @@ def _warm():
     tiny().generate(**prompts(3), max_new_tokens=2)
 
 
-def planted(seconds):
-    """A sleep is never short, and the tiny model adds a few milliseconds."""
-    return pytest.approx(seconds + 0.02, abs=0.02)
-
-
 @pytest.mark.parametrize("wrapped", [True, False], ids=["looked up", "bound earlier"])
+@pytest.mark.usefixtures("fake_clock")
 def test_ttft_and_tpot(wrapped):
     model = delayed(tiny(), 0.4, 0.1)
     bound = model.generate
@@ -29,15 +25,15 @@ def test_ttft_and_tpot(wrapped):
         (model.generate if wrapped else bound)(**prompts(8), max_new_tokens=6)
         time.sleep(0.3)
     summary = profiler.result.summary
-    assert summary["ttft_s"] == pytest.approx(0.44, abs=0.04)
-    assert summary["tpot_s"] == planted(0.1)
-    assert summary["itl_p50_s"] == planted(0.1)
-    assert summary["latency_s"] == pytest.approx(summary["ttft_s"] + 5 * summary["tpot_s"])
-    assert summary["prefill_tokens_per_s"] == pytest.approx(8 / summary["ttft_s"])
+    planted = {"ttft_s": 0.4, "tpot_s": 0.1, "itl_p50_s": 0.1, "latency_s": 0.9, "wall_s": 1.5}
     # The idle time around the call does not dilute the rates.
-    assert summary["output_tokens_per_s"] == pytest.approx(6 / summary["latency_s"], rel=0.03)
-    assert summary["requests_per_s"] == pytest.approx(1 / summary["latency_s"], rel=0.03)
-    assert profiler.result.requests.start_s[0] == planted(0.3)
+    planted |= {
+        "prefill_tokens_per_s": 20,
+        "output_tokens_per_s": 6 / 0.9,
+        "requests_per_s": 1 / 0.9,
+    }
+    assert {key: summary[key] for key in planted} == pytest.approx(planted)
+    assert profiler.result.requests.start_s[0] == pytest.approx(0.3)
 
 
 def test_one_token_has_no_tpot():
@@ -55,6 +51,7 @@ def test_tails_need_twenty_requests(rows):
     assert profile.summary["latency_p95_s"] == (pytest.approx(tail) if rows == 20 else None)
 
 
+@pytest.mark.timing
 def test_threads_and_models_at_once_share_their_time():
     models = [delayed(tiny(kind), 0.1, 0.1) for kind in ("gpt2", "llama", "t5")]
     threads = [
@@ -121,6 +118,7 @@ def test_a_generation_that_outlasts_the_profile_is_kept_as_running():
     assert list(profiler.result.requests.status) == ["running"]
 
 
+@pytest.mark.timing
 def test_each_phase_has_its_own_time_energy_and_peaks(sim):
     def load(number):
         until = time.perf_counter() + (0.3 if number else 1.5)

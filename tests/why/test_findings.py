@@ -31,6 +31,7 @@ def generating(model=None, batch=(5,), **options):
 
 
 @pytest.mark.model
+@pytest.mark.timing
 def test_a_warm_healthy_run_has_none():
     model, _ = pretrained(DISTILGPT2)
     generating(model)
@@ -38,6 +39,7 @@ def test_a_warm_healthy_run_has_none():
     assert codes(benchmark(lambda: model.generate(**prompts(9, 8), max_new_tokens=2))) == []
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_cold_start_against_later_calls():
     model = delayed(tiny(), 0.5, 0)
     profile, _ = profiled(lambda: [model.generate(**prompts(5), max_new_tokens=2) for _ in "abc"])
@@ -61,6 +63,7 @@ def test_cold_start_straight_after_loading(tmp_path):
     assert codes(profiler.result) == ["cold_start"]
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_no_kv_cache_in_generate_and_in_a_loop():
     assert codes(generating(use_cache=False)) == ["no_kv_cache"]
     model = tiny()

@@ -1,11 +1,9 @@
 """Common causes of a slow or tight run, each with its evidence and one thing to try."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llmprof_magic.analysis.findings import cold_start, machine, usage
+from llmprof_magic.analysis.findings import machine, usage
 from llmprof_magic.analysis.run import Analysis
 
 
@@ -29,5 +27,5 @@ _RULES: dict[str, Callable[[Analysis], str | None]] = {
     "throttled": machine.throttled,
     "grad_enabled": usage.grad_enabled,
     "padding_waste": usage.padding_waste,
-    "cold_start": cold_start.cold_start,
+    "cold_start": usage.cold_start,
 }

@@ -1,7 +1,5 @@
 """Causes in how the run sits on the hardware."""
 
-from __future__ import annotations
-
 import itertools
 
 from llmprof_magic.analysis.memory import breakdown

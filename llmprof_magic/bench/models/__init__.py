@@ -1,7 +1,5 @@
 """Comparing transformers models, each in a fresh process."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from concurrent.futures import Executor

@@ -1,7 +1,5 @@
 """The rows of a model comparison: every model, in every dtype, at every batch size."""
 
-from __future__ import annotations
-
 import itertools
 import pickle
 import time

@@ -1,7 +1,5 @@
 """The options of a model comparison, and the job that one fresh process is given."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -110,46 +108,31 @@ class ModelOptions(Options):
         None,
         _prompts,
         "A prompt, or several. A run reads each once; they are repeated only to fill one batch.",
-        "--prompt",
-        "--input_text",
-        metavar="TEXT",
-        action="append",
+        "--prompt --input_text TEXT",
+        many=True,
     )
     batch_sizes: tuple[int, ...] = option(
-        1,
-        _batch_sizes,
-        "A batch size, or several.",
-        "--batch-size",
-        "--batch_size",
-        metavar="N",
-        type=int,
-        action="append",
+        1, _batch_sizes, "A batch size, or several.", "--batch-size --batch_size N", int, many=True
     )
     dtypes: tuple[str, ...] = option(
         "auto",
         _dtypes,
         f"One of {listed(_DTYPES, 'or')}, or several. The default, auto, is the checkpoint's own.",
-        "--dtype",
-        metavar="NAME",
-        action="append",
+        "--dtype NAME",
+        many=True,
     )
     max_new_tokens: int = option(
         32,
         functools.partial(checked_count, "max_new_tokens"),
         "Every sequence gets exactly this many, greedily. Default: 32.",
-        "--max-new-tokens",
-        metavar="N",
-        type=int,
+        "--max-new-tokens N",
+        int,
     )
-    device: str = option("auto", _device, "auto, cpu, gpu, cuda:N or mps.", "--device")
-    task: str = option("generate", _task, "generate, or forward for bare forward passes.", "--task")
-    chat: bool = option(
-        False,
-        bool,
-        "Put each prompt into the model's chat template.",
-        "--chat",
-        action="store_true",
+    device: str = option("auto", _device, "auto, cpu, gpu, cuda:N or mps.", "--device NAME")
+    task: str = option(
+        "generate", _task, "generate, or forward for bare forward passes.", "--task NAME"
     )
+    chat: bool = option(False, bool, "Put each prompt into the model's chat template.", "--chat")
     model_kwargs: Mapping[str, Any] = option(
         None,
         functools.partial(_kwargs, "model_kwargs"),

@@ -1,7 +1,5 @@
 """Choosing a device, and loading a model onto it. Only a worker process imports this."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Running a job in fresh processes, and surviving their deaths."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import pickle

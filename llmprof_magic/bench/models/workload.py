@@ -1,7 +1,5 @@
 """What one run of a model does. Only a worker process imports this."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reading an item of a stream: whether it brings output, and any counts that the engine gives."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple

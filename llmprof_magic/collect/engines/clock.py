@@ -1,7 +1,5 @@
 """Timing work that a device may run long after the host has asked for it."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 import time

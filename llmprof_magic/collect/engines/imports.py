@@ -3,8 +3,6 @@
 wrapt's post-import hooks do this too, but their finder stays in `sys.meta_path` for good.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Container, Sequence
 from importlib.machinery import ModuleSpec

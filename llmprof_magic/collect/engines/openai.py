@@ -1,7 +1,5 @@
 """Hooks into the openai client. They read the model's name and counts, and change no request."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import ipaddress
@@ -12,8 +10,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.installer import Hooks
-from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.installer import Function, Hooks, Patches
 from llmprof_magic.collect.engines.requests import RequestRecorder, suppress_outer_stream
 from llmprof_magic.collect.engines.streams import watched
 from llmprof_magic.collect.recorder import guard, running

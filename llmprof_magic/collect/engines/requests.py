@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmprof_magic.collect.engines.chunks import read_chunk
-from llmprof_magic.collect.exit_status import failure_status
 from llmprof_magic.collect.recorder import EventRecorder, guard, running
 from llmprof_magic.data.inference import (
     Call,
@@ -22,6 +21,7 @@ from llmprof_magic.data.inference import (
 )
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.track import FloatArray, IntArray
+from llmprof_magic.errors import failure_status
 
 _pulled: ContextVar[RequestRecorder | None] = ContextVar("llmprof_pulled", default=None)
 

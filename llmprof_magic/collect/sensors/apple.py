@@ -1,7 +1,5 @@
 """Apple silicon: power through zeus-apple-silicon, and the memory that torch holds through MPS."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """The sensor: a source of readings, which a sampler calls at intervals."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple

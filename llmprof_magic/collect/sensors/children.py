@@ -1,7 +1,5 @@
 """CPU time and memory of the processes that this one has started, and of those of `--pid`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

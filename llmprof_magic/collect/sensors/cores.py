@@ -1,7 +1,5 @@
 """The load on each core that this process may use."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

@@ -1,15 +1,13 @@
 """This process's CPU load and resident memory."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Iterator
 
 from llmprof_magic.collect import overhead
-from llmprof_magic.collect.peaks import parse_ram
 from llmprof_magic.collect.processes import this_process
 from llmprof_magic.collect.sensors.base import Reading, Sensor
+from llmprof_magic.collect.window import parse_ram
 
 # The kernel adds other threads' time once a scheduler tick, so a load over less would be noise.
 _LOAD_INTERVAL_S = 0.04

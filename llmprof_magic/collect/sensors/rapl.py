@@ -1,7 +1,5 @@
 """The energy of whole CPU sockets and their memory, from Linux's RAPL counters."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from pathlib import Path

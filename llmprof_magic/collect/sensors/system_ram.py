@@ -1,7 +1,5 @@
 """The RAM in use by this process and everything around it."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

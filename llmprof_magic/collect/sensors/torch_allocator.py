@@ -1,7 +1,5 @@
 """What torch's allocator holds on each CUDA device."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

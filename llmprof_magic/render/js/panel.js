@@ -127,7 +127,9 @@ export class Panel extends Drawing {
       if (this.applied.get(name) === text) continue;
       this.applied.set(name, text);
       const columns = Object.entries(properties.data ?? {}).map(([key, v]) => [key, withNaN(v)]);
-      this.parts.get(name).setv(properties.data ? { data: Object.fromEntries(columns) } : properties);
+      this.parts
+        .get(name)
+        .setv(properties.data ? { data: Object.fromEntries(columns) } : properties);
     }
   }
 }

@@ -34,10 +34,20 @@ export class Replay extends HTMLElement {
     this.replaceChildren();
     this.style.display = "block";
     this.classList.add("mathjax_ignore", "tex2jax_ignore");
-    const controls = child(this, "div", "display:flex;gap:10px;align-items:center;margin:4px 0 8px");
+    const controls = child(
+      this,
+      "div",
+      "display:flex;gap:10px;align-items:center;margin:4px 0 8px",
+    );
     const play = child(controls, "button", "width:60px", "Play");
     const slider = child(controls, "input", "flex:1");
-    Object.assign(slider, { type: "range", min: 1, max: words.length, value: 1, ariaLabel: "Token" });
+    Object.assign(slider, {
+      type: "range",
+      min: 1,
+      max: words.length,
+      value: 1,
+      ariaLabel: "Token",
+    });
     const strip = child(this, "div");
     const columns = { Token: words.map((_, i) => `${i + 1} of ${words.length}`), ...readings };
     const tiles = Object.entries(columns).map(([title, values]) => {
@@ -47,7 +57,10 @@ export class Replay extends HTMLElement {
     });
     const page = "white-space:pre-wrap;font-size:16px;height:96px;overflow:auto;position:relative";
     const text = child(this, "div", page);
-    const [before, now] = [child(text, "span"), child(text, "mark", "background:#e69f0099;color:inherit")];
+    const [before, now] = [
+      child(text, "span"),
+      child(text, "mark", "background:#e69f0099;color:inherit"),
+    ];
     const chart = child(this, runtime.tag);
 
     const show = () => {

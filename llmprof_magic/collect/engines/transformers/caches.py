@@ -1,13 +1,11 @@
 """Measuring a KV cache. It reads shapes and sizes only, so it never waits for a device."""
 
-from __future__ import annotations
-
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llmprof_magic.collect.engines.transformers.weights import pieces_of
+from llmprof_magic.collect.engines.transformers.models import pieces_of
 from llmprof_magic.data.model_info import Cache
 
 _NAMES = ("cache", "past_key_values", "cache_params")

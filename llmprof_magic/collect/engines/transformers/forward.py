@@ -1,7 +1,5 @@
 """Forward passes outside `generate`. One wrapper sees them all, and taxes no inner layer."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import time
@@ -11,7 +9,7 @@ from typing import Any
 
 from llmprof_magic.collect import overhead
 from llmprof_magic.collect.engines import clock
-from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.transformers import caches
 from llmprof_magic.collect.engines.transformers.models import describe_model
 from llmprof_magic.collect.engines.transformers.state import (

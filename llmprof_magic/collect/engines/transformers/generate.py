@@ -3,15 +3,13 @@
 The loops give the steps and the tokens. `generate` gives the start, and the failures before a loop.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.transformers import streamers
 from llmprof_magic.collect.engines.transformers.decoding import (
     BeamSearch,
@@ -27,9 +25,9 @@ from llmprof_magic.collect.engines.transformers.state import (
     thread_state,
     unhooked_caller,
 )
-from llmprof_magic.collect.exit_status import failure_status
 from llmprof_magic.collect.recorder import guard, note_all, running
 from llmprof_magic.data.inference import CallStatus
+from llmprof_magic.errors import failure_status
 
 _COUNTING = "Counting tokens"
 

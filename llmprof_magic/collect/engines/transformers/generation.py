@@ -1,7 +1,5 @@
 """One call of `generate`, from its start to the end of its decoding loop."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time

@@ -1,11 +1,9 @@
 """`from_pretrained`, as a span."""
 
-from __future__ import annotations
-
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.transformers.generate import wrap_overrides
 from llmprof_magic.collect.engines.transformers.models import describe_model
 from llmprof_magic.collect.engines.transformers.state import thread_state

@@ -1,17 +1,119 @@
-"""Describing a model in plain data."""
-
-from __future__ import annotations
+"""Describing a model in plain data: its name, its architecture, and the bytes of its weights."""
 
 import weakref
 from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from llmprof_magic.collect.engines.patches import Patches
-from llmprof_magic.collect.engines.transformers.weights import Weights, measure_weights, place_name
+from llmprof_magic.collect.engines.installer import Patches
 from llmprof_magic.collect.recorder import EventRecorder, guard, running
-from llmprof_magic.data.model_info import Model
+from llmprof_magic.data.model_info import Architecture, Model
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+
+class Weight(NamedTuple):
+    device: str
+    size_bytes: int
+
+
+# Weights by what identifies a tensor's memory, so that tied weights appear once.
+Weights = dict[Hashable, Weight]
+
+
+def pieces_of(tensor: Any) -> Iterator[Any]:
+    """Yield the tensors that hold a tensor's data. A quantised one has its scales in others."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from pieces_of(getattr(tensor, name))
+        return
+    yield tensor
+    scales = (
+        getattr(getattr(tensor, "quant_state", None), "absmax", None),
+        vars(tensor).get("SCB"),
+    )
+    yield from (scale for scale in scales if scale is not None)
+
+
+def place_name(place: object) -> str:
+    return f"cuda:{place}" if isinstance(place, int) else str(place)
+
+
+def measure_weights(model: Any) -> tuple[Weights, Architecture | None]:
+    placement = getattr(model, "hf_device_map", None) or {}
+    config = model.config.get_text_config()
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    weights: Weights = {}
+    read: Weights = {}
+    multiplied = 0
+    for name, module in model.named_modules():
+        own = dict(_own_weights(module, name, placement))
+        weights |= own
+        if own and not hasattr(module, "num_embeddings"):
+            read |= own
+            multiplied += 0 if module is head else _matrix_size(module)
+    # Offloading unties them in memory, but they are one tensor in the checkpoint.
+    tied = getattr(head, "weight", None) if getattr(config, "tie_word_embeddings", False) else None
+    if getattr(tied, "is_meta", False) and tied is not model.get_input_embeddings().weight:
+        weights.pop(id(tied), None)
+    read_bytes = sum(weight.size_bytes for weight in read.values())
+    return weights, _architecture(model, config, multiplied, read_bytes)
+
+
+def _own_weights(module: Any, name: str, placement: Any) -> Iterator[tuple[Hashable, Weight]]:
+    # Buffers that a checkpoint leaves out, such as masks, are not weights.
+    buffers = {
+        k: t for k, t in module._buffers.items() if k not in module._non_persistent_buffers_set
+    }
+    for key, tensor in (module._parameters | buffers).items():
+        for piece in pieces_of(tensor) if tensor is not None else ():
+            size = piece.numel() * piece.element_size()
+            if piece.is_meta:
+                yield id(piece), Weight(_offloaded_to(f"{name}.{key}", placement), size)
+            else:
+                yield (piece.device, piece.data_ptr(), size), Weight(str(piece.device), size)
+    packed = module._modules.get("_packed_params")
+    if packed is not None and hasattr(module, "in_features"):  # torch's own quantised layers.
+        yield id(packed), Weight("cpu", _matrix_size(module) * packed.dtype.itemsize)
+
+
+def _offloaded_to(name: str, placement: Any) -> str:
+    above = [key for key in placement if not key or f"{name}.".startswith(f"{key}.")]
+    return place_name(placement[max(above, key=len)]) if above else "meta"
+
+
+def _matrix_size(module: Any) -> int:
+    if isinstance(getattr(module, "in_features", None), int):  # This holds when it is quantised.
+        return int(module.in_features * module.out_features)
+    return sum(p.numel() for p in module._parameters.values() if p is not None and p.ndim > 1)
+
+
+def _architecture(model: Any, config: Any, multiplied: int, read_bytes: int) -> Architecture | None:
+    def first(*names: str) -> int:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), 0)
+
+    hidden, heads = first("hidden_size"), first("num_attention_heads")
+    if not (hidden and heads):
+        return None
+    return Architecture(
+        layers=first("num_hidden_layers"),
+        hidden=hidden,
+        feed_forward=first("intermediate_size", "n_inner", "ffn_dim", "d_ff", "encoder_ffn_dim")
+        or 4 * hidden,
+        heads=heads,
+        head_size=first("head_dim", "d_kv") or hidden // heads,
+        vocabulary=first("vocab_size"),
+        element_bytes=model.dtype.itemsize,
+        multiplied=multiplied,
+        read_bytes=read_bytes,
+        experts=first(*_EXPERTS) > 1,
+        encoder=bool(getattr(model.config, "is_encoder_decoder", False))
+        or config is not model.config,
+        eager_attention=getattr(config, "_attn_implementation", None) == "eager",
+    )
 
 
 class _Seen(NamedTuple):

@@ -1,7 +1,5 @@
 """Where each thread is, so that a model's inner calls are not counted as calls of their own."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable

@@ -1,13 +1,11 @@
 """Hooks into transformers' streamers, so that a `stream` around one is not a second request."""
 
-from __future__ import annotations
-
 import inspect
 import weakref
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.patches import Function, Patches
+from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.requests import suppress_outer_stream
 
 # The streamers that a recorded generation feeds, by id: a user's own may not be hashable.

@@ -1,7 +1,5 @@
 """The GPU sensor, which reads the first make of GPU that this machine has."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 

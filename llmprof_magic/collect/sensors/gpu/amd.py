@@ -1,7 +1,5 @@
 """AMD GPUs, through the amdsmi package of ROCm 6.3 or later."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """What the GPU sensor needs from each make of GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """NVIDIA GPUs, through NVML: starting it, and choosing the devices to watch."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Reading one NVIDIA GPU, or one MIG slice of it. Old drivers lack calls, and any may fail."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
