@@ -2,6 +2,7 @@
 
 python3 dev.py lab             open the quickstart in JupyterLab
 python3 dev.py test [ARGS]     run the tests; with ARGS, one plain pytest run
+python3 dev.py examples        run the notebooks, the documented commands and an installation
 python3 dev.py oldest          test on the oldest supported transformers, and other libraries
 python3 dev.py bench           measure the profiler beside its peers
 python3 dev.py lint            run ruff, mypy, import-linter and Biome
@@ -65,13 +66,13 @@ def set_up(extra: str) -> None:
     stamp.write_text(wanted)
 
 
-def test_in_parallel(*arguments: str, chosen: str = "") -> None:
+def test_in_parallel(*arguments: str, chosen: str = "not example") -> None:
     """Run the tests that read the real clock last, when no other keeps the cores busy."""
     os.environ["OMP_NUM_THREADS"] = "1"  # Or each worker's torch would want every core.
-    statuses = []
-    for marks, spread in (("not timing", "loadfile"), ("timing", "load")):
-        marks = f"{marks} and {chosen}" if chosen else marks
-        statuses.append(call("pytest", "-n", "3", "--dist", spread, "-m", marks, *arguments))
+    statuses = [
+        call("pytest", "-n", "3", "--dist", spread, "-m", f"{marks} and {chosen}", *arguments)
+        for marks, spread in (("not timing", "loadfile"), ("timing", "load"))
+    ]
     if any(statuses):
         sys.exit(max(statuses))
 
@@ -90,13 +91,12 @@ def test_oldest() -> None:
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     declared = project.partition("\ndependencies = [")[2].partition("]")[0]
     bounds = [f"{name}=={least}.*" for name, least in re.findall(r'"(.+?)>=([\d.]+)', declared)]
-    for folder, chosen, tests in (
-        (overlay("lower-bounds", *bounds, "ipykernel==6.*"), "not model", CORE_TESTS),
-        (overlay("transformers-4", "--no-deps", *OLDEST_TRANSFORMERS), "", ("tests/tokens",)),
-    ):
-        os.environ["PYTHONPATH"] = folder
-        # New releases of these list a pytest plug-in that the old ones lack.
-        test_in_parallel("-p", "no:huggingface_hub", "-p", "no:platformdirs", *tests, chosen=chosen)
+    # New releases of these list a pytest plug-in that the old ones lack.
+    plain = ("-p", "no:huggingface_hub", "-p", "no:platformdirs")
+    os.environ["PYTHONPATH"] = overlay("lower-bounds", *bounds, "ipykernel==6.*")
+    test_in_parallel(*plain, *CORE_TESTS, chosen="not model")
+    os.environ["PYTHONPATH"] = overlay("transformers-4", "--no-deps", *OLDEST_TRANSFORMERS)
+    test_in_parallel(*plain, "tests/tokens")
 
 
 def bench() -> None:
@@ -119,9 +119,9 @@ def lint() -> None:
 def main(command: str = "", *arguments: str) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("llmprof-magic needs Python 3.10 or later.")
-    if command not in ("lab", "test", "oldest", "bench", "lint"):
+    if command not in ("lab", "test", "examples", "oldest", "bench", "lint"):
         sys.exit(__doc__)
-    set_up("test" if command in ("oldest", "bench") else command)
+    set_up(command if command in ("lab", "lint") else "test")
     if command == "lab":
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         must("jupyter", "lab", "notebooks/01_quickstart.ipynb", *as_root, *arguments)
@@ -129,6 +129,9 @@ def main(command: str = "", *arguments: str) -> None:
         must("pytest", *arguments)
     elif command == "test":
         test_in_parallel()
+    elif command == "examples":
+        os.environ["OMP_NUM_THREADS"] = "1"
+        must("pytest", "-n", "2", "-m", "example", *arguments)
     elif command == "oldest":
         test_oldest()
     elif command == "bench":

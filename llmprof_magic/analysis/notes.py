@@ -91,7 +91,9 @@ def _output_caveats(analysis: Analysis) -> Iterator[Note]:
             message += ' stream_options={"include_usage": True} asks a server for its counts.'
         yield Note("counted_in_chunks", message)
     if any(call.counted_as is None and call.status == "ok" for call in calls):
-        yield Note("no_output_tokens", "Output tokens are unknown: an answer came with no usage figures.")
+        yield Note(
+            "no_output_tokens", "Output tokens are unknown: an answer came with no usage figures."
+        )
     if any(not call.streamed for call in calls):
         yield Note("not_streamed", "A call that is not streamed has no TTFT or TPOT.")
     if any(call.origin == "remote" for call in calls):

@@ -23,7 +23,7 @@ _MAX_PAGE_ROWS = 500
 
 def _without_maths(text: str) -> Markup:
     """Escape text, and hide its delimiters from MathJax, which finds none across elements."""
-    return Markup(re.sub(r"[$\\]", r"<span>\g<0></span>", escape(text)))
+    return Markup(re.sub(r"[$\\]", r"<span>\g<0></span>", str(escape(text))))
 
 
 _TEMPLATES = jinja2.Environment(

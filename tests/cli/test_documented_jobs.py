@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from support.tools import ROOT, with_simulated_gpus
 
-pytestmark = [pytest.mark.model, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.example, pytest.mark.model, pytest.mark.timeout(900)]
 PAGE = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
 JOBS = [shlex.split(line) for line in re.findall(r"^llmprof (.*)", PAGE, re.M)]
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.tools import ROOT, clean_environment, program
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.example, pytest.mark.timeout(900)]
 
 PROGRAM = """
 import importlib.util, sys

@@ -5,6 +5,7 @@ from support.models import DISTILGPT2, SMOLLM, pretrained
 from support.tools import ROOT, clean_environment
 
 
+@pytest.mark.example
 @pytest.mark.model
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
