@@ -25,7 +25,6 @@ OLDEST_TRANSFORMERS = ("transformers==4.57.*", "huggingface_hub<1", "tokenizers>
 CORE_TESTS = (
     "tests/cell",
     "tests/results",
-    "tests/released",
     "tests/gpu/test_readings.py",
     "tests/bench/test_comparison.py",
 )
@@ -66,7 +65,7 @@ def set_up(extra: str) -> None:
     stamp.write_text(wanted)
 
 
-def test_in_parallel(*arguments: str, chosen: str = "not example") -> None:
+def run_in_parallel(*arguments: str, chosen: str = "not example") -> None:
     """Run the tests that read the real clock last, when no other keeps the cores busy."""
     os.environ["OMP_NUM_THREADS"] = "1"  # Or each worker's torch would want every core.
     statuses = [
@@ -94,9 +93,9 @@ def test_oldest() -> None:
     # New releases of these list a pytest plug-in that the old ones lack.
     plain = ("-p", "no:huggingface_hub", "-p", "no:platformdirs")
     os.environ["PYTHONPATH"] = overlay("lower-bounds", *bounds, "ipykernel==6.*")
-    test_in_parallel(*plain, *CORE_TESTS, chosen="not model")
+    run_in_parallel(*plain, *CORE_TESTS, chosen="not model")
     os.environ["PYTHONPATH"] = overlay("transformers-4", "--no-deps", *OLDEST_TRANSFORMERS)
-    test_in_parallel(*plain, "tests/tokens")
+    run_in_parallel(*plain, "tests/tokens")
 
 
 def bench() -> None:
@@ -128,7 +127,7 @@ def main(command: str = "", *arguments: str) -> None:
     elif command == "test" and arguments:
         must("pytest", *arguments)
     elif command == "test":
-        test_in_parallel()
+        run_in_parallel()
     elif command == "examples":
         os.environ["OMP_NUM_THREADS"] = "1"
         must("pytest", "-n", "2", "-m", "example", *arguments)

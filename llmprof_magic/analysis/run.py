@@ -140,7 +140,7 @@ class Analysis:
 
     def run_at(self, t_s: float) -> int:
         """Return the number of the run at that time; one past the last for a run cut short."""
-        return bisect.bisect_left(self._run_ends_s, t_s)
+        return bisect.bisect_left(self._run_ends_s, t_s + 1e-9)  # The next starts as one ends.
 
     @cached_property
     def request_rows(self) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 import ast
 import json
 
+from support.loads import MIB, touched
 from support.recordings import noisy_profile
 from support.tools import ROOT
 
@@ -9,7 +10,7 @@ from llmprof_magic import Profiler, compare, load
 
 def test_each_note_has_a_code_that_is_saved_with_it(tmp_path):
     with Profiler(reset_peaks=False) as outer:
-        bytearray(50_000_000)
+        touched(50 * MIB).close()
         with Profiler(reset_peaks=False, gpus=[]) as profiler:
             pass
     profile = load(profiler.result.save(tmp_path / "run.json"))

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import threading
 
@@ -35,10 +36,11 @@ def test_the_operations_of_a_step_are_those_that_torch_counts(kind):
 
 
 @pytest.mark.model
+@pytest.mark.usefixtures("fake_clock")
 def test_each_verdict_on_a_device_that_is_short_of_that_thing():
-    model, _ = pretrained(DISTILGPT2)
+    step_s = 0.02
+    model = delayed(copy.deepcopy(pretrained(DISTILGPT2)[0]), step_s, step_s)
     profile, _ = profiled(model.generate, **prompts(4), min_new_tokens=12, max_new_tokens=12)
-    step_s = profile.summary["itl_p50_s"]
     # All weights but the 1,024 x 768 positions, and a cache of 10 tokens.
     read_bytes = 327_650_304 - 1024 * 768 * 4 + 10 * 36_864
     memory = under(profile, read_bytes / step_s / 0.8, 1e15)

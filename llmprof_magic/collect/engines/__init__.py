@@ -5,7 +5,7 @@ from llmprof_magic.collect.engines import openai, transformers
 from llmprof_magic.collect.engines.installer import Hooks, Installer
 from llmprof_magic.data.recording import Measurements
 
-# An engine is added thread_state. docs/extending.md has an example.
+# An engine is added here. docs/extending.md has an example.
 ENGINES: list[Hooks] = [transformers.HOOKS, openai.HOOKS]
 _installer = Installer(ENGINES)
 
