@@ -28,6 +28,11 @@ CORE_TESTS = (
     "tests/gpu/test_readings.py",
     "tests/bench/test_comparison.py",
 )
+# What Colab pins, with the packages that only those releases need.
+COLAB_KERNEL = (
+    *("ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1"),
+    *("backcall", "decorator", "ipython-genutils", "nest-asyncio", "pickleshare"),
+)
 BIOME = "@biomejs/biome@2.6.11"
 PEERS = ("memory-profiler", "nvitop", "codecarbon")
 INSTALL = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile")
@@ -121,6 +126,8 @@ def main(command: str = "", *arguments: str) -> None:
     if command not in ("lab", "test", "examples", "oldest", "bench", "lint"):
         sys.exit(__doc__)
     set_up(command if command in ("lab", "lint") else "test")
+    if command == "test":
+        overlay("colab-kernel", "--no-deps", *COLAB_KERNEL)
     if command == "lab":
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         must("jupyter", "lab", "notebooks/01_quickstart.ipynb", *as_root, *arguments)

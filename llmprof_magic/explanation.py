@@ -9,7 +9,8 @@ from llmprof_magic.analysis.roofline import Roofline, RooflinePoint, roofline_of
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.collect.calibration import calibrate_for
 from llmprof_magic.data.model_info import Calibration
-from llmprof_magic.display.output import notebook_shell, send_runtime
+from llmprof_magic.display.output import interactive
+from llmprof_magic.display.page import notebook_shell
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.render import roofline as view
 from llmprof_magic.render.text import table_lines
@@ -64,8 +65,8 @@ class Explanation:
     def _repr_mimebundle_(self, **_: Any) -> Any:
         if not (self._roofline and notebook_shell()):
             return {"text/plain": repr(self)}
-        send_runtime()
-        return {"text/html": str(view.html_of(self._roofline, 1.25)), "text/plain": repr(self)}
+        markup = interactive(str(view.html_of(self._roofline, 1.5)))
+        return {"text/html": markup, "text/plain": repr(self)}
 
 
 def explain(analysis: Analysis) -> Explanation:

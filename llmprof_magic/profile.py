@@ -19,6 +19,7 @@ from llmprof_magic.display.output import mime_bundle
 from llmprof_magic.explanation import Explanation, explain
 from llmprof_magic.options import checked_count
 from llmprof_magic.render import formats, html
+from llmprof_magic.render.forecast import forecast_card
 from llmprof_magic.render.memory import MemoryChart
 from llmprof_magic.render.replay import ReplayView
 from llmprof_magic.render.run_report import RunReport
@@ -42,6 +43,23 @@ class Memory(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         return str(html.render("memory", memory=MemoryChart(self._memory)))
+
+
+class Forecast(dict[str, Any]):
+    """A forecast's sizes in bytes, and `fits`. It is shown as a sentence."""
+
+    def __init__(self, figures: dict[str, Any], batch: str) -> None:
+        super().__init__(figures)
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(text_of(forecast_card(self, self._batch)))
+
+    def _repr_html_(self) -> str:
+        return str(html.render("card", card=forecast_card(self, self._batch), chart=""))
 
 
 class Profile:
@@ -156,7 +174,9 @@ class Profile:
             "prompt_tokens": prompt_tokens,
             "new_tokens": new_tokens,
         }
-        return forecast(self._analysis, *(checked_count(*pair) for pair in counts.items()))
+        rows, prompt, new = (checked_count(*pair) for pair in counts.items())
+        batch = f"batch size {rows:,}, {prompt:,} prompt tokens and {new:,} new"
+        return Forecast(forecast(self._analysis, rows, prompt, new), batch)
 
     def explain(self) -> Explanation:
         """Say whether memory, compute or overhead bounds this run, on a roofline.

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from llmprof_magic.collect import interrupts, overhead
+from llmprof_magic.collect.restarts import close_journal
 from llmprof_magic.collect.session import Session
 from llmprof_magic.comparison import report_of
 from llmprof_magic.data.journal import Journal
@@ -53,10 +54,14 @@ class Profiler:
         def finish(recording: Recording) -> None:
             self._session = None
             recording.add_notes(output.notes if output else ())
-            with contextlib.closing(journal):
-                profile = self._result = Profile(recording)
-                remember(profile)
-            self._keep(profile)
+            profile = self._result = Profile(recording)
+            remember(profile)
+            with contextlib.ExitStack() as steps:  # Each is taken, even after a second interrupt.
+                steps.callback(draw_card, profile)
+                steps.callback(self._keep, profile)
+                close_journal(journal, interrupted=recording.status == "interrupted")
+
+        def draw_card(profile: Profile) -> None:
             if output:
                 with session.guard("Drawing the card"):
                     output.close(report_of(profile))

@@ -8,7 +8,7 @@ from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.data import storage
 from llmprof_magic.data.files import write_atomically
 from llmprof_magic.data.recording import Recording
-from llmprof_magic.display.output import send_runtime
+from llmprof_magic.display.output import interactive
 from llmprof_magic.errors import FileError
 from llmprof_magic.render import html
 from llmprof_magic.render.formats import checked_target
@@ -40,8 +40,7 @@ class Replay:
         return self._view.title
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
-        send_runtime()
-        return {"text/html": self.html(), "text/plain": repr(self)}
+        return {"text/html": interactive(self.html()), "text/plain": repr(self)}
 
 
 def _unpickle(document: dict[str, Any], request: int, words: list[str]) -> Replay:

@@ -8,7 +8,15 @@ from llmprof_magic.comparison import Comparison
 from llmprof_magic.data import recovery, storage
 from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.files import users_path
-from llmprof_magic.profile import Profile
+from llmprof_magic.data.units import printable
+from llmprof_magic.display.output import html_of_cards, interactive
+from llmprof_magic.display.page import notebook_shell
+from llmprof_magic.profile import Profile, recording_of
+from llmprof_magic.render import html
+from llmprof_magic.render.run_report import RunReport, started
+from llmprof_magic.render.text import text_of
+
+_MOST_CARDS, _MOST_LINES = 3, 100
 
 _history: deque[Profile | Comparison] = deque(maxlen=100)
 
@@ -28,6 +36,33 @@ def load(path: str | os.PathLike[str]) -> Any:
     return Comparison(saved) if isinstance(saved, ComparisonData) else Profile(saved)
 
 
+class Recovered(list[Profile]):
+    """A list of profiles, of which the latest are shown as dated cards."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _reports(self) -> list[RunReport]:
+        return [RunReport(profile._analysis, dated=True) for profile in self[-_MOST_CARDS:]]
+
+    def _lines(self) -> list[str]:
+        return [
+            f"[{number}] {started(recording_of(profile))}  {profile.label}: {profile.status}"
+            for number, profile in enumerate(self)
+        ][-_MOST_LINES:]
+
+    def __repr__(self) -> str:
+        cards = [text_of(report.card()) for report in self._reports()]
+        lines = [printable(line, 200) for line in self._lines()]
+        return "\n\n".join(["\n".join(lines), *cards]) if self else "[]"
+
+    def _repr_html_(self) -> str | None:
+        if not (self and notebook_shell()):
+            return None
+        index = html.render("index", lines=self._lines()) if self[1:] else ""
+        return interactive(str(index) + html_of_cards(self._reports()))
+
+
 def recover() -> list[Profile]:
     """Return the profiles that dead processes left, oldest first. They stay for a week."""
-    return [Profile(found) for path in recovery.orphans() for found in recovery.read(path)]
+    return Recovered(Profile(each) for path in recovery.orphans() for each in recovery.read(path))

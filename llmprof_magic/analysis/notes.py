@@ -57,11 +57,29 @@ def caveats(analysis: Analysis) -> list[Note]:
     return [
         *analysis.recording.coded_notes,
         *run_caveats(analysis),
+        *_unseen_engines(analysis.recording),
         *_token_caveats(analysis),
         *_output_caveats(analysis),
         *_stall_caveat(analysis.recording),
         *_gpu_caveats(analysis),
     ]
+
+
+def _unseen_engines(recording: Recording) -> Iterator[Note]:
+    if recording.calls:
+        return
+    if names := recording.environment.get("unhooked_engines"):
+        cause = f"the profiler does not follow {listed(names.split(', '), 'or')}"
+    elif recording.pids:
+        cause = "only the openai client's requests to a server are followed"
+    else:
+        return
+    yield Note(
+        "engine_unseen",
+        f"No generated tokens were seen: {cause}. For token figures, loop over "
+        "llmprof_magic.stream(pieces), where pieces yields the text as it comes. "
+        'To time a call, use llmprof_magic.span("name").',
+    )
 
 
 def _token_caveats(analysis: Analysis) -> Iterator[Note]:

@@ -66,6 +66,7 @@ class Workload(NamedTuple):
     works: list[Work]
     share: float
     """Their share of all generating time."""
+    calls: int
 
 
 def workload_of(analysis: Analysis) -> Workload:
@@ -113,7 +114,7 @@ def workload_of(analysis: Analysis) -> Workload:
         _typical(of) for p in ("prefill", "decode") if (of := [w for w in works if w.phase == p])
     ]
     share = sum(call.duration_s for call in calls) / total_s
-    return Workload(model, calls[0].rows or 1, typical, share)
+    return Workload(model, calls[0].rows or 1, typical, share, len(calls))
 
 
 def _typical(works: list[Work]) -> Work:
@@ -194,6 +195,11 @@ def _verdict_on(phase: RooflinePoint) -> str:
 
 def _notes_on(workload: Workload, points: list[RooflinePoint]) -> list[str]:
     notes = []
+    if workload.calls > 1:
+        notes.append(
+            f"A phase's time is its sum over {workload.calls:,} calls. The other figures are "
+            "those of a median step."
+        )
     if workload.share < 0.95:
         notes.append(
             f"This describes the calls of {workload.model.short_name} at batch size "

@@ -9,10 +9,10 @@ from typing import Any
 from llmprof_magic.analysis.compare import checked_metric
 from llmprof_magic.bench.runner import TrialRunner, comparison_of, interleave, keeping, profile_of
 from llmprof_magic.bench.trial import Trial
+from llmprof_magic.collect.restarts import journalled
 from llmprof_magic.collect.sensors import all_metrics
 from llmprof_magic.comparison import Comparison
 from llmprof_magic.data.comparison import ComparisonData
-from llmprof_magic.data.journal import Journal
 from llmprof_magic.display.progress import current_progress
 from llmprof_magic.errors import OptionError
 from llmprof_magic.options import RepeatOptions, SamplingOptions, refuse_unknown, takes
@@ -34,15 +34,12 @@ def benchmark(
     """
     __tracebackhide__ = True
     refuse_unknown(options, RepeatOptions, SamplingOptions)
-    plan, journal = RepeatOptions.pick(options), Journal()
-    trial = Trial(_checked_function(fn), SamplingOptions.pick(options), plan, journal)
-    shown, results = current_progress(progress, live=live, card=live), list[Profile]()
-    with (
-        interrupt_explained(),
-        keeping(lambda: profile_of(trial), shown, results.append),
-        contextlib.closing(journal),
-    ):
-        TrialRunner(shown).run(trial)
+    plan, sampling = RepeatOptions.pick(options), SamplingOptions.pick(options)
+    with journalled() as journal:
+        trial = Trial(_checked_function(fn), sampling, plan, journal)
+        shown, results = current_progress(progress, live=live, card=live), list[Profile]()
+        with interrupt_explained(), keeping(lambda: profile_of(trial), shown, results.append):
+            TrialRunner(shown).run(trial)
     return results[0]
 
 
@@ -69,7 +66,7 @@ def benchmark_each(
     for key, fn in candidates.items():
         if (label := str(key)) in trials:
             raise OptionError(f"Two functions have the label {label!r}.")
-        journal = journals.enter_context(contextlib.closing(Journal()))
+        journal = journals.enter_context(journalled())
         trials[label] = Trial(_checked_function(fn), sampling.replace(label=label), plan, journal)
     shown, results = current_progress(progress, card=live), list[Comparison]()
     with (

@@ -10,6 +10,7 @@ from typing import Any
 
 from llmprof_magic.collect import procfs
 from llmprof_magic.collect.limits import Limits
+from llmprof_magic.data.inference import UNHOOKED_ENGINES
 from llmprof_magic.data.recording import Measurements
 from llmprof_magic.version import __version__
 
@@ -36,6 +37,7 @@ def describe_environment(data: Measurements, limits: Limits) -> dict[str, Any]:
         "torch": _version("torch"),
         "transformers": _version("transformers"),
         "torch_threads": torch.get_num_threads() if torch else None,
+        "unhooked_engines": _joined(name for name in UNHOOKED_ENGINES if name in sys.modules),
         "model": _joined(model.name for model in models),
         "dtype": _joined(model.dtype for model in models),
         "device": _joined(model.device for model in models),

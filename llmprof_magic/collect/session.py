@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from datetime import datetime, timezone
 
-from llmprof_magic import faults
+from llmprof_magic import faults, headroom
 from llmprof_magic.collect import interrupts, overhead, torch_cuda
 from llmprof_magic.collect.collector import Collector, Context
 from llmprof_magic.collect.engines import EngineHooks
@@ -26,6 +26,7 @@ from llmprof_magic.options import SamplingOptions
 
 # A tracer is added here. The sensors have a list of their own, and get a sampler for each thread.
 COLLECTORS: list[type[Collector]] = [EventRecorder, EngineHooks]
+_RETRY_S = 2.0
 
 
 class Session:
@@ -81,6 +82,7 @@ class Session:
         self._release()
 
     def _open(self) -> None:
+        headroom.reserve()
         self._context.gauges.open()
         with self.guard("Waiting for earlier GPU work"):
             torch_cuda.synchronize()
@@ -119,10 +121,15 @@ class Session:
     def run_periodically(self, name: str, first_s: float, task: Callable[[], float]) -> None:
         """Run `task` on a thread while the window is open. It returns its next delay."""
 
+        def attempt() -> float:
+            with self.guard(f"The {name} thread"):
+                return task()
+            return _RETRY_S
+
         def run() -> None:
             self._context.started.wait()
             with self.guard(f"The {name} thread"):
-                overhead.run_periodically(self._context.stopping, first_s, task)
+                overhead.run_periodically(self._context.stopping, first_s, attempt)
 
         with self.guard(f"The {name} thread"):
             self._threads.append(overhead.start_thread(name, run))
@@ -174,6 +181,7 @@ class Session:
     def stop(self, error: BaseException | None = None) -> None:
         """Close the window, if it is open. `error` is what ended the user's code."""
         __tracebackhide__ = True
+        headroom.release_if_short()
         try:
             with interrupts.deferred():
                 self._stop(error)

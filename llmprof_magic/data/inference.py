@@ -159,3 +159,22 @@ class Passes:
             raise ValueError("forward passes have unequal columns")
         if min(self.duration_s, default=0) < 0:
             raise ValueError("a duration is negative")
+
+
+# The modules of engines and clients that have no hooks. A card names one that may have run unseen.
+UNHOOKED_ENGINES = (
+    "anthropic",
+    "ctranslate2",
+    "exllamav2",
+    "faster_whisper",
+    "google.genai",
+    "gpt4all",
+    "llama_cpp",
+    "mlx_lm",
+    "ollama",
+    "onnxruntime_genai",
+    "sentence_transformers",
+    "sglang",
+    "tensorrt_llm",
+    "vllm",
+)

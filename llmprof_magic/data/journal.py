@@ -1,8 +1,8 @@
 """The crash journal: a file that a run keeps up as it goes, so that its data outlasts its process.
 
-Each line is JSON: what one part of the run has gained since that part's last line. A part is one
-measured window; a benchmark's result has several, and a sweep has several results. The writer holds
-a lock, which the system frees when it dies.
+Each line is JSON: what one part of the run has gained since that part's last line, or that a result
+has "ended". A part is one measured window; a benchmark's result has several, and a sweep has
+several results. The writer holds a lock, which the system frees when it dies.
 """
 
 import contextlib
@@ -44,30 +44,38 @@ class _Part:
     """How many items of each list, track and set of passes are in the file."""
     ended: bool = False
 
-    def unwritten(self, key: object, length: int) -> slice:
-        first, self.written[key] = self.written.get(key, 0), length
-        return slice(first, length)
+    def end(self) -> None:
+        self.ended = True
+        self.written |= {"calls": 0, "spans": 0}  # Its end has put them in another order.
 
     def next_line(self) -> bytes:
+        written = {}
+
+        def unwritten(key: object, length: int) -> slice:
+            written[key] = length
+            return slice(self.written.get(key, 0), length)
+
         recording, unfinished = self.snapshot()
         finished, starts, gained = recording.timelines(), {}, unfinished.timelines()
         for name in finished | gained:
             items = finished.get(name, [])
-            rows = self.unwritten(name, len(items))
+            rows = unwritten(name, len(items))
             starts[name], gained[name] = rows.start, items[rows] + gained.get(name, [])
         fields = vars(recording.with_timelines(gained)) | {
             "label": recording.label.encode(errors="replace").decode(),
             "tracks": {
-                name: track.plain(self.unwritten(("track", name), len(track)))
+                name: track.plain(unwritten(("track", name), len(track)))
                 for name, track in recording.tracks.items()
             },
             "passes": [
-                each.part(self.unwritten(("passes", number), len(each.tokens)))
+                each.part(unwritten(("passes", number), len(each.tokens)))
                 for number, each in enumerate(recording.passes)
             ],
         }
         document = storage.header("profile") | {"recording": fields}
-        return _ENCODER.encode({**self.position, **starts, "gained": document}) + b"\n"
+        line = _ENCODER.encode({**self.position, **starts, "gained": document}) + b"\n"
+        self.written |= written  # Only now, so that what a fault kept out is in the next line.
+        return line
 
 
 class Journal:
@@ -85,20 +93,26 @@ class Journal:
     def add_part(self, snapshot: Callable[[], Snapshot], *, warmup: bool) -> None:
         """Begin the next part, which also says that the one before has ended."""
         for part in self._parts[-1:]:
-            part.ended = True
-            part.written |= {"calls": 0, "spans": 0}  # Its end has put them in another order.
+            part.end()
         position = {"result": self._result, "part": self._count, "warm": warmup}
         self._parts.append(_Part(snapshot, position))
         self._count += 1
+        if self._result and not self._parts[1:]:  # Or a death now would be blamed on the last.
+            self.write()
 
-    def next_result(self) -> None:
-        """Say that the parts so far make a finished result."""
+    def end_result(self, *, interrupted: bool = False) -> None:
+        """Say that the parts so far make a whole result, and write it at once."""
+        for part in self._parts:
+            part.end()
+        if self._parts:
+            ending = {"result": self._result, "ended": "interrupted" if interrupted else "finished"}
+            self.write(_ENCODER.encode(ending) + b"\n")
         self._result += 1
 
     def due_in_s(self) -> float:
         return max(self._due - time.monotonic(), 0.0)
 
-    def write(self) -> float:
+    def write(self, last_line: bytes = b"") -> float:
         """Write what is new, and return the seconds until the next write."""
         self._due = time.monotonic() + _WRITE_EVERY_S
         if self._closed or not self._writing.acquire(blocking=False):
@@ -106,18 +120,25 @@ class Journal:
         try:
             for part in list(self._parts):
                 ended, line = part.ended, part.next_line()
-                if self._opened().write(line) != len(line):
-                    raise OSError("the disk is full")
+                self._append(line)
                 if ended:
                     self._parts.remove(part)
+            if last_line:
+                self._append(last_line)
         except OSError as error:
             faults.logger.info("This run has no crash journal: %s", error)
             self._closed = True
+        except Exception as error:  # The cell may be half way through an import, or out of memory.
+            faults.report("Writing the journal", error)
         finally:
             self._writing.release()
             if self._closed:
                 self.close()
         return self.due_in_s()
+
+    def _append(self, line: bytes) -> None:
+        if self._opened().write(line) != len(line):
+            raise OSError("the disk is full")
 
     def _opened(self) -> IO[bytes]:
         if self._file is None:

@@ -17,6 +17,7 @@ from llmprof_magic.data.recording import Recording
 from llmprof_magic.errors import FileError
 
 KEPT_S = 7 * 24 * 3600
+HOW_TO_RECOVER = "import llmprof_magic; llmprof_magic.recover()"
 
 
 def orphans(*, unseen_only: bool = False) -> Iterator[Path]:
@@ -49,10 +50,14 @@ def _is_orphan(path: Path) -> bool:
 def read(path: Path) -> list[Recording]:
     """Rebuild a journal's recordings from its whole lines, and mark the file as seen."""
     results: dict[int, tuple[dict[int, Recording], dict[int, Recording]]] = {}
+    endings: dict[int, str] = {}
     faults = (OSError, ValueError, LookupError, TypeError, FileError, msgspec.MsgspecError)
     with contextlib.suppress(*faults, OverflowError, RecursionError), path.open("rb") as file:
         for line in file:
             entry = json.loads(line)
+            if "ended" in entry:
+                endings[entry["result"]] = entry["ended"]
+                continue
             gained = cast(Recording, storage.from_document(entry["gained"]))
             measured, warm = results.setdefault(entry.get("result", 0), ({}, {}))
             parts = warm if entry.get("warm") else measured
@@ -60,17 +65,19 @@ def read(path: Path) -> list[Recording]:
             parts[entry["part"]] = _joined(earlier, gained, entry) if earlier else gained
     with contextlib.suppress(OSError):
         path.rename(path.with_suffix(SEEN))
-    recordings = [
-        merge_blocks([*measured.values()], [*warm.values()])
-        for measured, warm in results.values()
-        if measured or warm
-    ]
-    for last in recordings[-1:]:
-        last.status = "crashed"
-        last.calls.sort(key=lambda call: call.start_s)
-        message = "Its process died. The last second or two are missing, and so the true peaks."
-        last.note("crashed", message)
-    return recordings
+    recordings = {
+        number: merge_blocks([*measured.values()], [*warm.values()])
+        for number, (measured, warm) in results.items()
+    }
+    for number, recording in recordings.items():
+        if endings.get(number) == "interrupted":
+            recording.status = "interrupted"
+        elif number not in endings and number == max(recordings):
+            recording.status = "crashed"
+            recording.calls.sort(key=lambda call: call.start_s)
+            message = "Its process died. The last second or two are missing, and so the true peaks."
+            recording.note("crashed", message)
+    return list(recordings.values())
 
 
 def _joined(earlier: Recording, gained: Recording, starts: dict[str, Any]) -> Recording:

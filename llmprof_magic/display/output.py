@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import sys
 import uuid
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording, Snapshot
+from llmprof_magic.display import clearing
+from llmprof_magic.display.page import current_page, in_colab, notebook_shell
+from llmprof_magic.display.prepare import import_libraries, prepare
 from llmprof_magic.render import html
 from llmprof_magic.render.frames import frame_of
 from llmprof_magic.render.report import Report
 from llmprof_magic.render.run_report import latest, live_card
 from llmprof_magic.render.text import text_of
-from llmprof_magic.render.timeline import Timeline, timeline_of
+from llmprof_magic.render.timeline import Timeline
 
 if TYPE_CHECKING:
-    from llmprof_magic.display.widget import LiveWidget
+    from llmprof_magic.display.live import LiveView
 
 # The browser is the profiler's largest cost, so redraws are rationed: none for a short cell,
 # and fewer when the cores that the browser may share are busy.
 FIRST_REDRAW_S = 0.4
+LIVE_POINTS = 500
 _REDRAW_S = 0.25
 _BUSY_FIRST_S, _BUSY_REDRAW_S = 2.0, (3.0, 5.0)
-_LIVE_POINTS = 500
 _DRAWN_WHILE_BUSY = Note(
     "drawn_while_busy",
     "The chart was drawn while every core was busy, so a browser on this machine may have caused "
@@ -56,59 +59,42 @@ class Output:
 
 class NotebookOutput(Output):
     def __init__(self, shell: Any, *, live: bool) -> None:
-        # Importing takes about a second. Here it is outside the measured window.
-        from llmprof_magic.display import widget
-
         super().__init__()
-        widget.runtime()
-        self._widget: LiveWidget | None = None
+        prepare()  # Unless the extension was never loaded, this has been done.
+        self.live = live
+        self._page = current_page()
+        self._view: LiveView | None = None
         self._publisher = shell.display_pub
         self._display = {"display_id": uuid.uuid4().hex}
-        self._timeline = Timeline(_LIVE_POINTS)
-        self._cleared = False
-        self.live = live
-        # A notebook that nbclient runs takes no input, and has no page.
-        self._has_page = getattr(shell, "parent_header", {}).get("content", {}).get("allow_stdin")
-        if live and self._has_page:
-            widget.prewarm_page()
+        self._timeline = Timeline(LIVE_POINTS)
 
     def open(self, snapshot: Snapshot) -> None:
         card = live_card(snapshot)
-        self.show_widget(html.render("live", card=card), f"Profiling {card.title}…")
+        self.show_view(card.title, head=str(html.render("head", card=card)))
 
-    def show_widget(self, head: str, plain_text: str) -> None:
-        self._widget = _new_widget(head)
-        view = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        data = {"application/vnd.jupyter.widget-view+json": view, "text/plain": plain_text}
-        self._publisher.publish(data, transient=self._display)
-        self._publisher.register_hook(self._watch_for_clearing)
+    def show_view(self, title: str, **news: Any) -> None:
+        from llmprof_magic.display.live import LiveView
 
-    def show_head(self, head: str) -> None:
-        """Replace what stands above the chart, and leave the chart alone."""
-        self._send({"head": str(head)})
+        view = self._view = LiveView(self._page, title)
+        self._publisher.publish(view.data, view.metadata, transient=self._display)
+        clearing.watch(self._publisher, self)
+        view.send(**news)
 
-    def show_chart(self, recording: Recording) -> None:
-        self._send({"frame": frame_of(timeline_of(recording, _LIVE_POINTS))})
-
-    def _send(self, message: dict[str, Any]) -> None:
-        if self._widget:
-            self._widget.send(message)
-
-    def _watch_for_clearing(self, message: dict[str, Any]) -> dict[str, Any]:
-        self._cleared |= message["msg_type"] == "clear_output"
-        return message
+    def send(self, **news: Any) -> None:
+        """Replace the `head` above the chart, the chart's `frame`, or both."""
+        if self._view:
+            self._view.send(**news)
 
     def redraw(self, snapshot: Snapshot) -> float:
-        recording, head = snapshot.recording, str(html.render("live", card=live_card(snapshot)))
-        load_pct = latest(recording, "system_cpu_pct") or 0.0
-        idle_cores = (recording.cpu_limit_cores or 1) * (1 - load_pct / 100)
-        if idle_cores < 0.5 and recording.wall_s < _BUSY_FIRST_S - _REDRAW_S:
-            self.show_head(head)
+        recording, head = snapshot.recording, str(html.render("head", card=live_card(snapshot)))
+        idle = idle_cores(recording, latest(recording, "system_cpu_pct"))
+        if idle < 0.5 and recording.wall_s < _BUSY_FIRST_S - _REDRAW_S:
+            self.send(head=head)
             return _BUSY_FIRST_S - recording.wall_s
-        self._send({"head": head, "frame": frame_of(self._timeline.update(snapshot))})
-        if idle_cores >= 0.5:
-            return _REDRAW_S if idle_cores >= 1.5 else 2 * _REDRAW_S
-        if self._has_page:
+        self.send(head=head, frame=frame_of(self._timeline.update(snapshot)))
+        if idle >= 0.5:
+            return _REDRAW_S if idle >= 1.5 else 2 * _REDRAW_S
+        if self._page.exists:
             self.notes = [_DRAWN_WHILE_BUSY]
         # Late in a run, a second changes the picture little.
         return min(max(recording.wall_s / 2, _BUSY_REDRAW_S[0]), _BUSY_REDRAW_S[1])
@@ -118,43 +104,31 @@ class NotebookOutput(Output):
         try:
             data["text/plain"] = text_of(report.card())
             data, metadata = _card_bundle(report)
-        finally:  # Whatever happens, no widget is left in the notebook.
-            self._replace_widget(data, metadata)
+        finally:  # Whatever happens, nothing is left that says "running".
+            self._replace_view(data, metadata)
 
     def abandon(self) -> None:
-        if self._widget:
-            self._replace_widget({"text/plain": ""}, {})
+        if self._view:
+            self._replace_view({"text/plain": ""}, {})
 
-    def _replace_widget(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        publisher = self._publisher
-        publisher.unregister_hook(self._watch_for_clearing)
-        if self._widget and not self._cleared:
+    def _replace_view(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        publisher, view = self._publisher, self._view
+        if view and not clearing.stop_watching(publisher, self):
             publisher.publish(data, metadata, transient=self._display, update=True)
         else:
-            if self._widget:  # The cell cleared its output, or perhaps only an Output widget's.
+            if view:  # The cell cleared its output, or perhaps only an Output widget's.
                 publisher.publish({"text/plain": ""}, transient=self._display, update=True)
             publisher.publish(data, metadata)
-        (self._widget or _new_widget("")).finish(data.get("text/html", ""))
+        if view:
+            view.finish(data.get("text/html", ""))
+        else:
+            send_runtime()
 
 
-def _new_widget(head: str) -> LiveWidget:
-    from llmprof_magic.display.widget import LiveWidget
-
-    return LiveWidget(str(head))
-
-
-def _card_bundle(report: Report) -> tuple[dict[str, Any], dict[str, Any]]:
-    from llmprof_magic.display.card import bundle_of
-
-    return bundle_of(report)
-
-
-def notebook_shell() -> Any:
-    """Return the IPython shell if its outputs go to a notebook, else None."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
-    # Only a kernel's publisher has hooks. A terminal's has none, nor has that of %%capture.
-    return shell if shell and hasattr(shell.display_pub, "register_hook") else None
+def idle_cores(recording: Recording, load_pct: float | None) -> float:
+    """Return how many cores the page can draw with, without taking one from the run."""
+    idle = (recording.cpu_limit_cores or 1) * (1 - (load_pct or 0) / 100)
+    return max(idle, 1.0) if in_colab() else idle
 
 
 def current_output(*, live: bool) -> Output:
@@ -163,9 +137,12 @@ def current_output(*, live: bool) -> Output:
 
 
 def send_runtime() -> None:
-    """Send the page the code that makes charts interactive, by a widget that is never displayed."""
+    """Send the page the code that makes charts interactive, unless it has it."""
     if notebook_shell():
-        _new_widget("").finish()
+        prepare()
+        from llmprof_magic.display import widget
+
+        widget.send_runtime()
 
 
 def mime_bundle(report: Report) -> Any:
@@ -174,3 +151,29 @@ def mime_bundle(report: Report) -> Any:
         return {"text/plain": text_of(report.card())}
     send_runtime()
     return _card_bundle(report)
+
+
+def _card_bundle(report: Report) -> tuple[dict[str, Any], dict[str, Any]]:
+    from llmprof_magic.display.card import bundle_of
+
+    data, metadata = bundle_of(report)
+    return data | {"text/html": data["text/html"] + _script()}, metadata
+
+
+def html_of_cards(reports: Sequence[Report]) -> str:
+    """Return several cards, which together take no more of a notebook than one may."""
+    import_libraries()
+    from llmprof_magic.display.card import MAX_BYTES, bundle_of
+
+    each = MAX_BYTES // len(reports)
+    return "<hr>".join(bundle_of(r, each, as_picture=False)[0]["text/html"] for r in reports)
+
+
+def interactive(markup: str) -> str:
+    """Return HTML that has charts, with whatever this front end needs to bring them to life."""
+    send_runtime()
+    return markup + _script()
+
+
+def _script() -> str:
+    return str(html.script("colab.js")) if in_colab() else ""

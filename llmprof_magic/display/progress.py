@@ -7,16 +7,26 @@ import time
 import uuid
 from typing import NamedTuple
 
+from llmprof_magic.analysis.series import Series
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import printable
-from llmprof_magic.display.output import NotebookOutput, Output, current_output, notebook_shell
+from llmprof_magic.display.output import (
+    LIVE_POINTS,
+    NotebookOutput,
+    Output,
+    current_output,
+    idle_cores,
+)
+from llmprof_magic.display.page import notebook_shell
 from llmprof_magic.render import html
+from llmprof_magic.render.frames import frame_of
 from llmprof_magic.render.report import Report
+from llmprof_magic.render.timeline import timeline_of
 
-# The kernel cannot hear when the page has drawn a frame, so it waits about as long as that takes.
-FIRST_PAINT_S = 1.0
-_PAINT_S = 0.3
+_DRAW_EVERY_S = 1.0
 _LOG_EVERY_S = 5.0
+# There is no news during a timed run, so the page waits this long before it doubts the kernel.
+_PATIENCE_S = 120
 
 
 class Update(NamedTuple):
@@ -49,7 +59,7 @@ class Progress:
         """Show how far it has come. This is quick enough to call between two runs."""
 
     def draw(self, recording: Recording) -> None:
-        """Bring the chart up to date, and wait until the page should have drawn it."""
+        """Bring the chart up to date, if the page can draw it without slowing the next runs."""
 
     def close(self, report: Report | None) -> None:
         if self._output and report:
@@ -105,16 +115,19 @@ class _ChartProgress(Progress):
     def __init__(self, output: NotebookOutput) -> None:
         super().__init__(output)
         self._chart = output
-        self._paint_s = FIRST_PAINT_S
-        output.show_widget("", "Benchmarking…")
+        self._next_draw_at = time.monotonic() + _DRAW_EVERY_S
+        output.show_view("a benchmark", patience_s=_PATIENCE_S)
 
     def update(self, update: Update) -> None:
-        self._chart.show_head(update.html())
+        self._chart.send(head=update.html())
 
     def draw(self, recording: Recording) -> None:
-        self._chart.show_chart(recording)
-        time.sleep(self._paint_s)
-        self._paint_s = _PAINT_S
+        if time.monotonic() < self._next_draw_at:
+            return
+        load_pct = Series.of(recording, "system_cpu_pct").mean(recording.wall_s)
+        if idle_cores(recording, load_pct) >= 0.5:
+            self._chart.send(frame=frame_of(timeline_of(recording, LIVE_POINTS)))
+            self._next_draw_at = time.monotonic() + _DRAW_EVERY_S
 
 
 def current_progress(wanted: bool, *, live: bool = False, card: bool = False) -> Progress:

@@ -1,78 +1,87 @@
-"""The widget that carries BokehJS and the live frames to the page."""
+"""The widget that links the kernel to the page, and carries BokehJS and a run's news there."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import time
+from collections.abc import Callable
 from typing import Any
 
 import anywidget
-import numpy as np
 import traitlets
 
+from llmprof_magic.display.page import Page, current_page, in_colab
 from llmprof_magic.render import js
-from llmprof_magic.render.bands import Band
-from llmprof_magic.render.frames import frame_of
-from llmprof_magic.render.runtime import runtime as runtime
-from llmprof_magic.render.spec import GREY, Line
-from llmprof_magic.render.timeline import panel, stack
+from llmprof_magic.render.runtime import ELEMENT_TAG, runtime
 
 # Closing a widget drops the messages that its page has not yet read. So each waits to be told,
-# or, where no page listens, for the next one to take over.
-_lingering: list[LiveWidget] = []
-_PAGE_READY_S = 2.0
+# or, where no page listens, until later ones have taken its place.
+_lingering: list[Link] = []
+_MOST_LINGERING = 8
 
 
-class LiveWidget(anywidget.AnyWidget):
-    """The live chart. All data goes as messages, since state would be saved in the notebook."""
+class Link(anywidget.AnyWidget):
+    """The kernel's side of js/widget.js. One that is never displayed is called a carrier.
+
+    Data goes as messages wherever it can, since a widget's state may be saved in the notebook.
+    """
 
     _esm = js.linked("widget.js")
-    head = traitlets.Unicode().tag(sync=True)
+    tag = traitlets.Unicode(ELEMENT_TAG).tag(sync=True)
+    run = traitlets.Unicode().tag(sync=True)
+    html = traitlets.Unicode().tag(sync=True)
+    """What a displayed one shows. Messages that were sent before it is rendered may be lost."""
+    packed = traitlets.Unicode().tag(sync=True)
+    """The runtime, for a frame that has no other way to get it."""
+    polling = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, head: str) -> None:
-        super().__init__(head=head)
-        self._card: str | None = None
+    def __init__(self, on_poll: Callable[[], None] = lambda: None, **state: Any) -> None:
+        super().__init__(**state)
+        self._on_poll = on_poll
+        self._card = ""
         self.on_msg(self._answer)
-        # With every run, since the kernel cannot tell whether the page has been reloaded.
-        self.send({"runtime": runtime()})
+
+    def deliver_runtime(self, page: Page) -> None:
+        page.was_sent_runtime = True
+        self.send({"runtime": runtime() | {"keep": page.is_jupyter}})
 
     def _answer(self, _: object, message: dict[str, Any], *__: object) -> None:
-        """Answer the page. One that was reloaded has missed the runtime, and will miss the card."""
-        if message.get("closed"):
-            self.dispose()
-        elif self._card is None:
-            self.send({"runtime": runtime()})
-        else:
-            self.send({"runtime": runtime(), "card": self._card})
-            if self in _lingering:  # It is now the output, and must stay.
-                _lingering.remove(self)
+        page = current_page()
+        if message.get("poll"):
+            self._on_poll()
+        elif message.get("missing"):
+            page.shares_runtime = False
+            self.deliver_runtime(page)
+        elif message.get("wants_card") and self._card:  # The page was reloaded during the run.
+            self.send({"card": self._card})
+        elif message.get("installed"):
+            page.shares_runtime |= not self.html
+            self.close()
 
-    def finish(self, card: str = "") -> None:
-        self._card = card
-        for earlier in list(_lingering):
-            earlier.dispose()
+    def finish(self, card: str = "", **last: Any) -> None:
+        """Say that nothing more will come, and close when the page has heard."""
+        self._card, self.packed = card, ""
         _lingering.append(self)
-        self.send({"done": True})
+        for earlier in _lingering[:-_MOST_LINGERING]:
+            earlier.close()
+        self.send({"done": True, **last})
 
-    def dispose(self) -> None:
+    def close(self) -> None:
         if self in _lingering:
             _lingering.remove(self)
-        self.layout.close()
-        self.close()
+        if self.comm:
+            self.layout.close()
+        super().close()
 
 
-@functools.cache
-def prewarm_page() -> None:
-    """Have the page build a kernel's first live chart, so that it takes no core from the run.
+def carrier(page: Page, run: str = "") -> Link:
+    """Return a new carrier, which has brought the runtime if the page has never been sent it."""
+    link = Link(run=run)
+    if not page.was_sent_runtime:
+        link.deliver_runtime(page)
+    return link
 
-    The kernel cannot hear when the page is ready, so it waits about as long as that takes.
-    """
-    carrier = LiveWidget("")
-    flat = Line(np.array([0.0, 1.0]), np.zeros(2), GREY, label="flat")
-    panels = [panel(key, key, "", [flat]) for key in ("tokens", "cpu", "ram")]
-    carrier.send({"prewarm": frame_of(stack(panels, [Band("decode", 0, 1, GREY, True)], 1))})
-    carrier.finish()
-    ready_at = time.monotonic() + _PAGE_READY_S
-    importlib.import_module("llmprof_magic.display.card")  # It is needed at the end in any case.
-    time.sleep(max(ready_at - time.monotonic(), 0))
+
+def send_runtime(**last: Any) -> None:
+    """See to it that the charts in plain HTML outputs become interactive, where they can."""
+    page = current_page()
+    if page.exists and not page.shares_runtime and not in_colab():
+        carrier(page).finish(**last)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from llmprof_magic.display.prepare import import_libraries
+
 if TYPE_CHECKING:
     from llmprof_magic.ipython.panel import Workbench
 
@@ -15,6 +17,7 @@ def workbench(models: str | Sequence[str] | None = None, **options: Any) -> Work
     `models`, `prompts`, `dtypes`, `batch_sizes`, `max_new_tokens`, `repeat`, `device` and `chat`
     fill its fields in. Other options of `compare_models` apply as they are.
     """
-    from llmprof_magic.ipython.panel import Workbench  # ipywidgets is slow to import.
+    import_libraries()
+    from llmprof_magic.ipython.panel import Workbench
 
     return Workbench(models, **options)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from IPython.core.interactiveshell import ExecutionResult
 
+from llmprof_magic import headroom
 from llmprof_magic.collect import interrupts
 from llmprof_magic.ipython.execute import MagicRun, as_usage_errors
 from llmprof_magic.ipython.options import parse
@@ -33,6 +34,7 @@ class _WatchedResult(ExecutionResult):
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
+        headroom.release_if_short()
         super().__setattr__(name, value)
         if name in ("error_in_exec", "error_before_exec") and value is not None:
             _finish([entry for entry in _open if entry.outcome is self], value)
@@ -53,6 +55,7 @@ def begin(shell: Any, line: str, token: int | None) -> None:
 
 
 def end(token: int, value: T) -> T:
+    headroom.release_if_short()
     _finish([entry for entry in _open if entry.token == token], None)
     return value
 

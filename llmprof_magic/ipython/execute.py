@@ -21,7 +21,7 @@ from llmprof_magic.ipython.options import MagicOptions
 from llmprof_magic.profile import Profile
 from llmprof_magic.profiler import Profiler
 
-RESULT_NAME = "llmprof_result"
+RESULT_NAME, _REPLACED_NAME = "llmprof_result", "llmprof_replaced"
 
 
 @contextlib.contextmanager
@@ -39,7 +39,15 @@ def as_usage_errors(unless: Callable[[], bool] = lambda: False) -> Iterator[None
 def store(shell: Any, options: MagicOptions, result: Profile | Comparison) -> None:
     """Leave a result in the user's variables, and in the files they asked for."""
     name = options.name or RESULT_NAME
+    before = shell.user_ns.get(name)
     shell.user_ns.update({RESULT_NAME: result, name: result})
+    if not isinstance(before, Profile | Comparison | None):
+        shell.user_ns[_REPLACED_NAME] = before
+        print(
+            f"The profile has replaced `{name}`, a {type(before).__name__}, which is now "
+            f"`{_REPLACED_NAME}`. Choose another name after %%llmprof.",
+            file=sys.stderr,
+        )
     for path in options.cell.save:
         try:
             result.save(path)

@@ -1,15 +1,19 @@
 """The magics, and putting them into a shell."""
 
+import gc
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 
-from llmprof_magic import doctor
+from llmprof_magic import doctor, faults
+from llmprof_magic.collect.prepare import prepare_collectors
 from llmprof_magic.comparison import Comparison, compare
 from llmprof_magic.data import recovery
 from llmprof_magic.data.units import counted
+from llmprof_magic.display.page import notebook_shell
+from llmprof_magic.display.prepare import prepare
 from llmprof_magic.errors import OptionError
 from llmprof_magic.ipython import cell
 from llmprof_magic.ipython.execute import Code, MagicRun, as_usage_errors
@@ -61,7 +65,8 @@ transformers and the openai client are seen as they are; for another engine,
 loop over llmprof_magic.stream(tokens).
 Name an interval of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
-which sensors work here. After a kernel dies, see llmprof_magic.recover().
+which sensors work here. After a kernel dies or is restarted:
+{recovery.HOW_TO_RECOVER}
 A run resets torch's and the system's peak-memory counters as it starts,
 unless --no-reset-peaks is given.
 """
@@ -143,7 +148,15 @@ def install(shell: Any) -> None:
     shell.ast_transformers.append(TreeRewriter(shell))
     if left := len(list(recovery.orphans(unseen_only=True))):
         runs = counted(left, "profiled run")
-        print(f"A process died during {runs}: see llmprof_magic.recover().")
+        print(f"A process ended during {runs}. To see what was measured, run:")
+        print(recovery.HOW_TO_RECOVER)
+    if notebook_shell():
+        try:
+            prepare_collectors()
+            prepare()
+            gc.collect()  # Or the first run would pay for going through all that was imported.
+        except Exception as error:  # The first cell tries again, and its card says what failed.
+            faults.report("Preparing", error)
 
 
 def uninstall(shell: Any) -> None:

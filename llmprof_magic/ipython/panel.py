@@ -10,12 +10,16 @@ from llmprof_magic import faults
 from llmprof_magic.bench.models.grid import Grid
 from llmprof_magic.comparison import Comparison, report_of
 from llmprof_magic.data.units import counted
-from llmprof_magic.display.output import send_runtime
-from llmprof_magic.display.progress import FIRST_PAINT_S, Progress, Update
+from llmprof_magic.display.page import current_page
+from llmprof_magic.display.progress import Progress, Update
+from llmprof_magic.display.widget import Link
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.ipython.form import Form
 from llmprof_magic.render import html
 from llmprof_magic.results import remember
+
+# A row's process waits this long for the page to draw the card, which would slow its next runs.
+_PAINT_S = 1.0
 
 
 class _Status(Progress):
@@ -41,10 +45,12 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         self._run = widgets.Button(description="Run", button_style="primary")
         self._cancel = widgets.Button(description="Cancel", disabled=True)
         self._card = widgets.HTML()
+        self._link = Link(on_poll=self._resend)
+        self._resent_card = ""
         self._run.on_click(lambda _: self.run())
         self._cancel.on_click(lambda _: self.cancel())
         controls = widgets.HBox([self._run, self._cancel, self._status.widget])
-        super().__init__([*self._form.rows, controls, self._card])
+        super().__init__([*self._form.rows, controls, self._card, self._link])
         self.add_class("llmprof-workbench")
 
     @property
@@ -60,7 +66,7 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         except LLMProfError as error:
             self._status.show(str(error))
             return
-        send_runtime()
+        self._link.polling = not current_page().shares_runtime
         self._run.disabled, self._cancel.disabled = True, False
         threading.Thread(
             target=self._work, args=[grid], name="llmprof-workbench", daemon=True
@@ -76,6 +82,17 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
             self.cancel()
         super().close()
 
+    def _resend(self) -> None:
+        """Answer the page with the latest state. Colab may drop what a thread sends unasked."""
+        running = self._run.disabled  # This is the last thing that the thread changes.
+        for widget, name in ((self._status.widget, "value"), (self._run, "disabled")):
+            widget.send_state(name)
+        self._cancel.send_state("disabled")
+        if (card := self._card.value) != self._resent_card:
+            self._resent_card = card
+            self._card.send_state("value")
+        self._link.polling = running
+
     def _work(self, grid: Grid) -> None:
         try:
             grid.run(self._status, lambda: self._show(grid))
@@ -90,7 +107,7 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
             remember(self.result)
         self._grid = None
         self._status.show(outcome)
-        self._run.disabled, self._cancel.disabled = False, True
+        self._cancel.disabled, self._run.disabled = True, False
 
     def _show(self, grid: Grid) -> None:
         self.result = Comparison(grid.data())
@@ -99,4 +116,4 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         chart = html.chart(report.plots(300), None)
         self._card.value = str(html.render("card", card=report.card().shortened(), chart=chart))
         if len(grid.measured) < grid.size:
-            time.sleep(FIRST_PAINT_S)
+            time.sleep(_PAINT_S)

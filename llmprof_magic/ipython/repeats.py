@@ -1,11 +1,11 @@
 """Running a cell more than once: repeats, threads and sweeps."""
 
-import contextlib
 import functools
 from typing import Any
 
 from llmprof_magic.bench.runner import TrialRunner, comparison_of, keeping, profile_of, survives
 from llmprof_magic.bench.trial import Trial
+from llmprof_magic.collect.restarts import journalled
 from llmprof_magic.comparison import Comparison
 from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.journal import Journal
@@ -49,7 +49,7 @@ class Repeats:
         cell = self._options.cell
         shown = cell.live and not cell.quiet
         progress = current_progress(shown, live=shown, card=not cell.quiet)
-        with contextlib.closing(Journal()) as journal:
+        with journalled() as journal:
             (self._run_sweep if cell.sweep else self._run_alone)(progress, journal)
         return self._result
 
@@ -76,7 +76,7 @@ class Repeats:
                     progress.draw(data.rows[-1].recording)
                 own = sampling.replace(label=sweep.label_of(point))
                 self._run_point(point, Trial(self._work(plan), own, plan, journal), runner, data)
-                journal.next_result()
+                journal.end_result()
 
     def _run_point(
         self, point: sweep.Point, trial: Trial, runner: TrialRunner, data: ComparisonData

@@ -10,7 +10,7 @@ from llmprof_magic.render.spec import PALETTE, PHASE_COLOURS, Axis, Box, Plot
 
 _MAX_ROWS, _ROW_PX = 3, 20
 _LONGEST_NAME = 60
-_LETTERS_ACROSS = 75  # The time axis of a chart that is 600 px wide.
+LETTERS_ACROSS = 75  # The time axis of a chart that is 600 px wide.
 
 
 @dataclass
@@ -84,7 +84,7 @@ def shading(bands: Sequence[Band], top: float) -> list[Box]:
 
 
 def _fitted_name(band: Band, end_s: float) -> str:
-    room = int(_LETTERS_ACROSS * min((band.end_s - band.start_s) / end_s, 1))
+    room = int(LETTERS_ACROSS * min((band.end_s - band.start_s) / end_s, 1))
     if len(band.name) <= room:
         return band.name
     return band.name[: room - 1] + "…" if room >= 4 and not band.is_phase else ""

@@ -11,11 +11,13 @@ from bokeh.models.annotations import Legend, LegendItem, Title
 from bokeh.transform import transform
 
 from llmprof_magic.render import js
+from llmprof_magic.render.bands import LETTERS_ACROSS
 from llmprof_magic.render.frames import patch_of
 from llmprof_magic.render.spec import GREY, LIMIT_DASHES, Axis, Plot, PlotGrid
 
 _FONT = "system-ui, sans-serif"
 _INK = "#6f6f6f"  # Until the page's own text colour is known.
+_TOOLTIP = "white-space: pre; color: #222; font-size: calc(0.86 * var(--llmprof-font, 14px))"
 
 
 def layout_of(grid: PlotGrid) -> models.Column:
@@ -27,6 +29,7 @@ def layout_of(grid: PlotGrid) -> models.Column:
         rows = [_figure(plot, x_range) for plot in grid.plots]
         for figure, plot in zip(rows, grid.plots, strict=True):
             figure.name = plot.key
+            _add_zoom(figure)
     else:
         rows = [
             models.Row(children=[_figure(plot) for plot in row], sizing_mode="stretch_width")
@@ -164,29 +167,53 @@ def _add_tooltips(figure: Any, marks: dict[str, Any]) -> None:
     """Show the label of the mark under the pointer."""
     for name, column in (("bands", "name"), ("lines", "label"), ("peaks", "label")):
         if name in marks:
-            tooltip = f'<div style="color:#222">@{column}</div>'
+            tooltip = f'<div style="{_TOOLTIP}">@{column}</div>'
             figure.add_tools(models.HoverTool(renderers=[marks[name]], tooltips=tooltip))
 
 
 def _add_timeline_tools(figure: Any, marks: dict[str, Any]) -> None:
-    """Add zooming, and one tooltip for the instant under the pointer, with every line's value."""
-    figure.update(min_border_left=48, min_border_top=2, min_border_bottom=7)
+    """Add units, the bands' names, and a tooltip with every line's value under the pointer."""
+    figure.update(min_border_left=48, min_border_top=2, min_border_bottom=7, min_border_right=24)
+    labels = js.function_body("axis.js", "tickLabel(tick, ticks)")
+    figure.below[0].formatter = models.CustomJSTickFormatter(code=labels)
     sources = {name: marks[name].data_source for name in ("lines", "peaks", "bands")}
-    middle = models.CustomJSTransform(v_func="return xs.map((x) => x + 0.42)")
-    figure.add_glyph(
-        sources["bands"], _words(x="start_s", y=transform("bottom", middle), x_offset=4)
-    )
+    _add_band_names(figure, sources["bands"])
     everywhere = models.ColumnDataSource(data={"left": [0], "right": [1e9]})
     target = models.VStrip(x0="left", x1="right", fill_alpha=0, line_color=None)
     code = js.function_body("hover.js", "tooltip(special_vars.x, lines, peaks, bands)")
     hover = models.HoverTool(
         renderers=[figure.add_glyph(everywhere, target)],
-        tooltips='<div style="white-space: pre; color: #222">@left{custom}</div>',
+        tooltips=f'<div style="{_TOOLTIP}">@left{{custom}}</div>',
         formatters={"@left": models.CustomJSHover(args=sources, code=code)},
         point_policy="follow_mouse",
     )
+    figure.add_tools(hover, models.CrosshairTool(dimensions="height", line_color=GREY))
+
+
+def _add_band_names(figure: Any, bands: models.ColumnDataSource) -> None:
+    """Write each band's name in the part of it that is in view. Only the lane has no title."""
+    args = {"range": figure.x_range, "bands": bands, "title": figure.title}
+
+    def computed(column: str, code: str) -> Any:
+        return transform(column, models.CustomJSTransform(args=args, v_func=code))
+
+    names = f"title.visible ? xs : bandNames(bands.data, range, {LETTERS_ACROSS})"
+    words = _words(
+        x=computed("start_s", "return xs.map((x) => Math.max(x, range.start))"),
+        y=computed("bottom", "return xs.map((x) => x + 0.42)"),
+        x_offset=4,
+    )
+    words.text = computed("text", js.function_body("axis.js", names))
+    figure.add_glyph(bands, words)
+    again = models.CustomJS(args=args, code="if (!title.visible) bands.change.emit()")
+    for edge in ("start", "end"):
+        figure.x_range.js_on_change(edge, again)
+
+
+def _add_zoom(figure: Any) -> None:
+    """Add Bokeh's own zoom, for a layout that the user shows. A card's is js/zoom.js."""
     zoom = models.BoxZoomTool(dimensions="width")
-    figure.add_tools(zoom, hover, models.CrosshairTool(dimensions="height", line_color=GREY))
+    figure.add_tools(zoom)
     figure.toolbar.active_drag = zoom
     reset = "range.setv({start: 0, end: range.bounds[1]})"
     figure.js_on_event(

@@ -42,14 +42,22 @@ def coarser(grid: PlotGrid, points: int) -> PlotGrid:
 
     def line_of(line: Line) -> Line:
         xs, ys = downsample(line.xs, line.ys, points)
-        return replace(line, xs=xs, ys=ys)
+        return replace(line, xs=xs, ys=ys, thinned=line.thinned or len(xs) < len(line.xs))
 
     def plot_of(plot: Plot) -> Plot:
         widest = sorted(plot.boxes, key=lambda box: box.left - box.right)[: max(points // 2, 16)]
         boxes = sorted(widest, key=lambda box: box.left)
         return replace(plot, lines=[*map(line_of, plot.lines)], boxes=boxes)
 
-    return replace(grid, rows=[[*map(plot_of, row)] for row in grid.rows])
+    return marked_if_thinned(replace(grid, rows=[[*map(plot_of, row)] for row in grid.rows]))
+
+
+def marked_if_thinned(grid: PlotGrid) -> PlotGrid:
+    """Say under a timeline, if it is so, that it lacks some of the samples."""
+    if grid.timeline and any(line.thinned for plot in grid.plots for line in plot.lines):
+        last = grid.plots[-1]
+        last.x = replace(last.x, title="samples are thinned, with every peak kept")
+    return grid
 
 
 class Curves:
@@ -62,6 +70,8 @@ class Curves:
         self._points = points
         self._curves: dict[str, Curve] = {}
         self._rows_read: dict[str, int] = {}
+        self.thinned: set[str] = set()
+        """The columns of which some readings have been left out."""
 
     def get(self, recording: Recording, column: str) -> Curve | None:
         """Return the column with NaN in its gaps, or None if it has no reading at all."""
@@ -81,9 +91,10 @@ class Curves:
                 late = late[self._stalled(recording, column, *gaps_s)]
             new_t_s = np.insert(new_t_s, late, new_t_s[late] - steps_s[late] / 2)
             new_values = np.insert(new_values, late, np.nan)
-            t_s, values = self._curves[column] = downsample(
-                np.concatenate([t_s, new_t_s]), np.concatenate([values, new_values]), self._points
-            )
+            whole = np.concatenate([t_s, new_t_s]), np.concatenate([values, new_values])
+            t_s, values = self._curves[column] = downsample(*whole, self._points)
+            if len(t_s) < len(whole[0]):
+                self.thinned.add(column)
         return (t_s, values) if np.isfinite(values).any() else None
 
     def _stalled(

@@ -11,6 +11,7 @@ from llmprof_magic.data import storage
 from llmprof_magic.data.files import check_writable, users_path, write_atomically
 from llmprof_magic.data.units import listed
 from llmprof_magic.errors import FileError
+from llmprof_magic.lazy import import_whole
 from llmprof_magic.render import html, trace
 from llmprof_magic.render.report import Report
 
@@ -31,6 +32,7 @@ def _json(report: Report) -> bytes:
 
 def _picture(image_format: str) -> Renderer:
     def render(report: Report) -> bytes:
+        import_whole("llmprof_magic.render.matplotlib")
         from llmprof_magic.render.matplotlib import picture_file
 
         return picture_file(report.card().shortened(), report.plots(3000), image_format)
@@ -38,7 +40,13 @@ def _picture(image_format: str) -> Renderer:
     return render
 
 
+def _table_csv(report: Report) -> bytes:
+    import_whole("pandas")
+    return _csv(report.table())
+
+
 def _requests_csv(report: Report) -> bytes:
+    import_whole("pandas")
     import pandas as pd
 
     parts = {label: tables.requests(analysis) for label, analysis in report.runs().items()}
@@ -63,7 +71,7 @@ RENDERERS: dict[str, Renderer] = {
     ".html": html.report_page,
     ".png": _picture("png"),
     ".svg": _picture("svg"),
-    ".csv": lambda report: _csv(report.table()),
+    ".csv": _table_csv,
     ".requests.csv": _requests_csv,
     ".trace.json": trace.trace_of,
 }

@@ -16,7 +16,7 @@ FRAME_VERSION = 1
 # The properties of each part, by the part's name.
 Patch = dict[str, dict[str, Any]]
 
-_ZOOM_HINT = "  ·  drag to zoom, double-click to reset"
+_ZOOM_HINT = "drag to zoom, double-click to reset"
 _TIMELINE_MARKS = ("bands", "limits", "lines", "dots", "peaks", "key")
 
 
@@ -27,7 +27,8 @@ def frame_of(grid: PlotGrid) -> dict[str, Any]:
 
 
 def patch_of(plot: Plot, *, timeline: bool) -> Patch:
-    framed, x_title = bool(plot.title), plot.x.title + (_ZOOM_HINT if timeline else "")
+    framed = bool(plot.title)
+    x_title = "  ·  ".join(filter(None, [plot.x.title, _ZOOM_HINT if timeline else ""]))
     patch: Patch = {
         "figure": {"frame_height": plot.height, "outline_line_alpha": 0.35 if framed else 0},
         "title": {"text": plot.title, "visible": framed},
@@ -61,6 +62,7 @@ def _marks(plot: Plot) -> dict[str, dict[str, list[Any]]]:
             "colour": [line.colour for line in lines],
             "dashes": [list(line.dashes) for line in lines],
             "unit": [plot.unit] * len(lines),
+            "thinned": [line.thinned for line in lines],
         }
 
     def placed(marks: list[Any], *names: str) -> dict[str, list[Any]]:

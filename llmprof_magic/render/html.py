@@ -44,6 +44,11 @@ _TEMPLATES.filters |= {
 }
 
 
+def compile_templates() -> None:
+    for name in _TEMPLATES.list_templates():
+        _TEMPLATES.get_template(name)
+
+
 def render(template: str, **values: Any) -> Markup:
     return Markup(_TEMPLATES.get_template(f"{template}.html").render(values))
 
@@ -59,6 +64,11 @@ def chart(grid: PlotGrid, picture: bytes | None) -> Markup:
     return render("chart", grid=grid, picture=picture, document=document_of(grid))
 
 
+def script(name: str) -> Markup:
+    """Return an element that runs one of our modules."""
+    return render("script", script=Markup(js.linked(name)))
+
+
 def chart_with_picture(grid: PlotGrid, scale: float) -> Markup:
     from llmprof_magic.render.matplotlib import card_pictures
 
@@ -67,9 +77,8 @@ def chart_with_picture(grid: PlotGrid, scale: float) -> Markup:
 
 def page(title: str, body: Markup, sections: Mapping[str, Markup]) -> bytes:
     """Return one HTML file that works offline."""
-    script = Markup(js.linked("page.js"))
     values = {"title": title, "body": body, "sections": sections, "runtime": runtime.runtime()}
-    return render("page", script=script, **values).encode()
+    return render("page", script=script("page.js"), **values).encode()
 
 
 def report_page(report: Report) -> bytes:

@@ -19,16 +19,24 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from llmprof_magic.data.units import printable
+from llmprof_magic.render.fonts import add_missing_glyphs
 from llmprof_magic.render.report import Card, Table
-from llmprof_magic.render.spec import GREY, LIMIT_DASHES, Dashes, Plot, PlotGrid
+from llmprof_magic.render.spec import (
+    GREY,
+    LIMIT_DASHES,
+    PICTURE_LEFT,
+    PICTURE_RIGHT,
+    PICTURE_WIDTH,
+    Dashes,
+    Plot,
+    PlotGrid,
+)
 from llmprof_magic.render.text import sentences
 
 # Sizes are in CSS pixels, and a point is made equal to one.
-WIDTH = 760
-_LEFT, _RIGHT = 56, 16
+_WIDTH, _LEFT, _RIGHT = PICTURE_WIDTH, PICTURE_LEFT, PICTURE_RIGHT
 _TILES_ACROSS, _LEGEND_COLUMNS = 5, 8
-# About as legible on black as on white, for a picture that cannot know the page's theme.
-_NEUTRAL_INK = "#7a7a7a"
+_INK = "#222222"
 
 
 class CardPictures(NamedTuple):
@@ -42,7 +50,7 @@ class CardPictures(NamedTuple):
 def picture_file(card: Card, grid: PlotGrid, image_format: str) -> bytes:
     """Return a PNG or an SVG on white, with the tables and notes."""
     with _own_style():
-        layout = _Layout("#222222")
+        layout = _Layout()
         layout.add_head(card)
         layout.add_plots(grid)
         layout.add_table(card.table_below)
@@ -53,19 +61,20 @@ def picture_file(card: Card, grid: PlotGrid, image_format: str) -> bytes:
 
 
 def card_pictures(card: Card | None, grid: PlotGrid, scale: float) -> CardPictures:
-    """Return small transparent PNGs, both cut from one drawing."""
+    """Return small PNGs, both cut from one drawing."""
     with _own_style():
-        layout = _Layout(_NEUTRAL_INK)
+        layout = _Layout()
         if card:
             layout.add_head(card)
         chart_top = layout.y
         layout.add_plots(grid)
         figure = layout.finish()
-        figure.set(dpi=72 * scale, facecolor="none")
+        figure.set(dpi=72 * scale, facecolor="white")
         canvas: Any = FigureCanvasAgg(figure)
         pixels, size = canvas.print_to_buffer()
     # With few colours it takes a third of the bytes.
-    image = Image.frombytes("RGBA", size, pixels).quantize(48, Image.Quantize.FASTOCTREE)
+    image = Image.frombytes("RGBA", size, pixels).convert("RGB")
+    image = image.quantize(48, Image.Quantize.FASTOCTREE)
     chart = image.crop((0, round(chart_top * scale), image.width, image.height))
     return CardPictures(_png(image), _png(chart), layout.y)
 
@@ -82,7 +91,8 @@ def _own_style() -> Iterator[None]:
         k: v for k, v in mpl.rcParamsDefault.items() if k not in ("backend", "interactive")
     }
     # Users' text stays text: a label with two dollar signs is no formula.
-    style |= {"text.parse_math": False, "font.size": 11, "svg.hashsalt": "llmprof"}
+    style |= {"text.parse_math": False, "font.size": 13.5, "svg.hashsalt": "llmprof"}
+    style |= dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _INK)
     with mpl.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing|Matplotlib currently does not")
         yield
@@ -91,9 +101,8 @@ def _own_style() -> Iterator[None]:
 class _Layout:
     """Lays parts out from the top down, at fixed sizes: a layout engine is much slower."""
 
-    def __init__(self, ink: str) -> None:
+    def __init__(self) -> None:
         self._figure = Figure()
-        self._ink = ink
         self.y = 8
         self._texts: list[tuple[float, float, str, dict[str, Any]]] = []
         self._axes: list[tuple[Axes, float, float, float, float]] = []
@@ -104,24 +113,25 @@ class _Layout:
     def finish(self) -> Figure:
         """Size the figure, now that its height is known, and put everything in its place."""
         height = self.y = self.y + 4
-        self._figure.set_size_inches(WIDTH / 72, height / 72)
+        self._figure.set_size_inches(_WIDTH / 72, height / 72)
         for x, y, text, style in self._texts:
-            self._figure.text(x / WIDTH, 1 - y / height, text, va="top", color=self._ink, **style)
+            self._figure.text(x / _WIDTH, 1 - y / height, text, va="top", **style)
         for axes, left, top, wide, tall in self._axes:
             axes.set_position(
-                (left / WIDTH, 1 - (top + tall) / height, wide / WIDTH, tall / height)
+                (left / _WIDTH, 1 - (top + tall) / height, wide / _WIDTH, tall / height)
             )
+        add_missing_glyphs(self._figure)
         return self._figure
 
     def add_head(self, card: Card) -> None:
         title = " · ".join(filter(None, [card.title, card.state]))
         self._write(_RIGHT, 0, printable(title, 75), size=15, weight="bold")
-        self._write(_RIGHT, 20, printable(card.subtitle, 115))
+        self._write(_RIGHT, 20, printable(card.subtitle, 115), size=11)
         self.y += 44 if card.subtitle else 26
         for first in range(0, len(card.tiles), _TILES_ACROSS):
             for column, tile in enumerate(card.tiles[first : first + _TILES_ACROSS]):
-                x = _RIGHT + column * (WIDTH - 2 * _RIGHT) / _TILES_ACROSS
-                self._write(x, 0, printable(tile.title, 40))
+                x = _RIGHT + column * (_WIDTH - 2 * _RIGHT) / _TILES_ACROSS
+                self._write(x, 0, printable(tile.title, 40), size=11)
                 self._write(x, 15, tile.value, size=18, weight="bold")
                 self._write(x, 36, tile.detail, size=10)
             self.y += 58
@@ -131,7 +141,7 @@ class _Layout:
         for number, (label, *cells) in enumerate(table.rows if table else ()):
             style: dict[str, Any] = {"size": 9.5, "weight": "normal" if number else "bold"}
             self._write(_RIGHT, 0, printable(label.text, 30), **style)
-            step = min((WIDTH - _RIGHT - 180) / len(cells), 105)
+            step = min((_WIDTH - _RIGHT - 180) / len(cells), 105)
             for column, cell in enumerate(cells, 1):
                 self._write(180 + column * step, 0, cell.brief, ha="right", **style)
             self.y += 17
@@ -144,16 +154,19 @@ class _Layout:
 
     def add_plots(self, grid: PlotGrid) -> None:
         for row in grid.rows:
-            above = max((27 if p.title else 2) + 17 * _legend_rows(p) for p in row)
+            above = max((29 if p.title else 2) + 20 * _legend_rows(p) for p in row)
             for column, plot in enumerate(row):
                 margin = _LEFT if plot.y.visible or grid.timeline else _RIGHT
-                left, wide = column * WIDTH / len(row) + margin, WIDTH / len(row) - margin - _RIGHT
-                self._write(left, 10, printable(plot.title, 100), size=12, weight="bold")
+                left, wide = (
+                    column * _WIDTH / len(row) + margin,
+                    _WIDTH / len(row) - margin - _RIGHT,
+                )
+                self._write(left, 10, printable(plot.title, 100), weight="bold")
                 axes = self._figure.add_axes((0, 0, 1, 1), facecolor="none")
                 self._axes.append((axes, left, self.y + above, wide, plot.height))
-                _draw_axes(axes, plot, self._ink, ticks=(8, 3) if grid.timeline else (6, 4))
-                _draw_marks(axes, plot, self._ink, marker="d" if grid.timeline else "o")
-            self.y += above + max(plot.height + (40 if plot.x.visible else 0) for plot in row)
+                _draw_axes(axes, plot, timeline=grid.timeline)
+                _draw_marks(axes, plot, marker="d" if grid.timeline else "o")
+            self.y += above + max(plot.height + (44 if plot.x.visible else 0) for plot in row)
 
 
 def _legend_rows(plot: Plot) -> int:
@@ -161,7 +174,11 @@ def _legend_rows(plot: Plot) -> int:
     return math.ceil(entries / _LEGEND_COLUMNS) if plot.legend else 0
 
 
-def _draw_axes(axes: Axes, plot: Plot, ink: str, *, ticks: tuple[int, int]) -> None:
+def _draw_axes(axes: Axes, plot: Plot, *, timeline: bool) -> None:
+    ticks = (8, 3) if timeline else (6, 4)
+    if timeline:
+        per_s, unit = (1000, "ms") if plot.x.high < 1 else (1, "s")
+        axes.xaxis.set_major_formatter(lambda value, _: f"{per_s * value:g} {unit}")
     if plot.logarithmic:
         axes.set(xscale="log", yscale="log")
     for axis, count in zip((axes.xaxis, axes.yaxis), ticks, strict=True):
@@ -174,10 +191,10 @@ def _draw_axes(axes: Axes, plot: Plot, ink: str, *, ticks: tuple[int, int]) -> N
         axes.set_axis_off()
         return
     axes.minorticks_off()
-    axes.set_xlabel(plot.x.title if plot.x.visible else "", color=ink)
-    axes.set_ylabel(plot.y.title, color=ink)
+    axes.set_xlabel(plot.x.title if plot.x.visible else "")
+    axes.set_ylabel(plot.y.title)
     axes.yaxis.set_visible(plot.y.visible)
-    axes.tick_params(length=0, labelcolor=ink, labelbottom=plot.x.visible)
+    axes.tick_params(length=0, labelbottom=plot.x.visible)
     axes.grid(color=GREY, alpha=0.18, snap=True)
     for spine in axes.spines.values():
         spine.set(color=GREY, alpha=0.35)
@@ -187,10 +204,10 @@ def _line_style(dashes: Dashes, width: float) -> dict[str, Any]:
     return {"lw": width, "ls": (0, [length / width for length in dashes]) if dashes else "-"}
 
 
-def _draw_marks(axes: Axes, plot: Plot, ink: str, *, marker: str) -> None:
+def _draw_marks(axes: Axes, plot: Plot, *, marker: str) -> None:
     def write(text: str, x: float, y: float, offset: int) -> None:
         style: dict[str, Any] = {"va": "center", "ha": "left" if offset > 0 else "right"}
-        axes.annotate(text, (x, y), (offset, 0), textcoords="offset points", color=ink, **style)
+        axes.annotate(text, (x, y), (offset, 0), textcoords="offset points", **style)
 
     corners = [
         [(box.left, box.bottom), (box.left, box.top), (box.right, box.top), (box.right, box.bottom)]
@@ -227,8 +244,7 @@ def _draw_marks(axes: Axes, plot: Plot, ink: str, *, marker: str) -> None:
             frameon=False,
             borderpad=0,
             borderaxespad=0,
-            columnspacing=1.2,
-            handlelength=1 if plot.swatches else 2,
+            columnspacing=0.7,
+            handlelength=1 if plot.swatches else 1.6,
             handletextpad=0.4,
-            labelcolor=ink,
         )

@@ -12,11 +12,11 @@ from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.data.recording import Snapshot
 from llmprof_magic.data.units import counted, show
 from llmprof_magic.errors import LLMProfError, OptionError
-from llmprof_magic.render import html
+from llmprof_magic.render import html, js
 from llmprof_magic.render.frames import frame_of
 from llmprof_magic.render.spec import ORANGE, Line
 from llmprof_magic.render.timeline import Timeline, panel
-from llmprof_magic.render.tokens import local_tokenizer, pieces
+from llmprof_magic.render.tokens import check_tokenizer, local_tokenizer, pieces
 
 _MOST_TOKENS = 2000
 
@@ -31,6 +31,7 @@ class ReplayView:
         tokenizer: Any = None,
         words: list[str] | None = None,
     ) -> None:
+        check_tokenizer(tokenizer, " To choose a request, write replay(request=1).")
         rows = analysis.tokens.requests
         usable = [number for number, row in enumerate(rows) if row.request.output_tokens]
         if not usable:
@@ -53,6 +54,14 @@ class ReplayView:
         self._t_s = call.start_s + np.array(call.step_ends_s)[self._steps]
         self.words = words or self._words_of(count, tokenizer)
         self._cache_bytes = self._cache_sizes()
+        self._cache_title = "KV cache"
+        if (call.rows or 1) > 1:
+            self._cache_title += f" of all {call.rows} rows"
+        if len(call.requests) > 1:
+            self._notes.append(
+                f"It is one of {len(call.requests)} requests in a batch. The text is its own; "
+                "the steps, the cache and the curves are the whole batch's."
+            )
 
     def _words_of(self, count: int, tokenizer: Any) -> list[str]:
         """Return, for each token, the text that it completes."""
@@ -90,7 +99,7 @@ class ReplayView:
             "This step": ("_s", steps_s),
         }
         if self._cache_bytes:
-            columns["KV cache"] = ("_bytes", self._cache_bytes)
+            columns[self._cache_title] = ("_bytes", self._cache_bytes)
         for title, key, series in (
             ("VRAM", "_bytes", analysis.gpu_totals.vram),
             ("GPU power", "_w", analysis.gpu_totals.power),
@@ -107,11 +116,10 @@ class ReplayView:
         extra = []
         if self._cache_bytes:
             line = Line(self._t_s, np.array(self._cache_bytes, float), ORANGE, label="cache")
-            extra.append(panel("cache", "KV cache", "_bytes", [line]))
+            extra.append(panel("cache", self._cache_title, "_bytes", [line]))
         grid = Timeline(300).update(Snapshot(self.analysis.recording), finished=True, extra=extra)
         data = {"frame": frame_of(grid), "words": self.words, "readings": self._readings()}
         data["t_s"] = self._t_s.round(6).tolist()
-        picture = card_pictures(None, grid, 1).chart
-        return html.render(
-            "replay", title=self.title, data=data, picture=picture, notes=self._notes
-        )
+        values = {"title": self.title, "notes": self._notes, "data": data}
+        picture, script = card_pictures(None, grid, 1.5).chart, Markup(js.linked("replay.js"))
+        return html.render("replay", picture=picture, script=script, **values)

@@ -57,6 +57,13 @@ class Table(NamedTuple):
         return cls(rows, words) if len(rows) > 1 else None
 
 
+class Unmeasured(NamedTuple):
+    """One line on what a run lacks, and the reasons that it unfolds to."""
+
+    summary: str
+    reasons: list[str]
+
+
 @dataclass
 class Card:
     """The words and figures around a result's chart, in the order in which they are shown."""
@@ -75,6 +82,7 @@ class Card:
     """Lines that stand in for the chart in plain text."""
     table_below: Table | None = None
     notes_below: list[str] = field(default_factory=list)
+    unmeasured: Unmeasured | None = None
 
     def shortened(self) -> Card:
         """Return a copy with no more rows and notes than a notebook or a picture has room for."""

@@ -6,34 +6,42 @@ import contextlib
 import math
 import textwrap
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.findings import findings
+from llmprof_magic.analysis.intervals import Interval, covered_s, union
 from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.notes import caveats, missing_sensors
 from llmprof_magic.analysis.repeats import run_rows
 from llmprof_magic.analysis.roofline import roofline_of, workload_of
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.tokens import timed
-from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S
+from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S, QUANTITIES
 from llmprof_magic.data.metrics import METRICS
 from llmprof_magic.data.recording import Recording, Snapshot
-from llmprof_magic.data.units import counted, printable, show
+from llmprof_magic.data.units import counted, listed, printable, show
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.render import html, roofline
 from llmprof_magic.render.memory import MemoryChart
 from llmprof_magic.render.replay import ReplayView
-from llmprof_magic.render.report import MAX_FINDINGS, Card, Table, Tile
+from llmprof_magic.render.report import MAX_FINDINGS, Card, Table, Tile, Unmeasured
 from llmprof_magic.render.spec import PlotGrid
 from llmprof_magic.render.timeline import timeline_of
+from llmprof_magic.render.tokens import MOST_TOKENS, coloured_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _LONGEST_LABEL = 120
+_MAX_SPANS = 8
+_NO_TOKENS = (
+    "No tokens: no call of transformers or the openai client was seen. For another engine, loop "
+    "over llmprof_magic.stream(tokens)."
+)
 # The headline figures in order, each with the wording of the smaller one under it.
 _TOKEN_TILES = {
     "ttft_s": "{prompt_tokens} prompt tokens",
@@ -62,7 +70,15 @@ _ON_SEVERAL_GPUS = {
     "vram_peak_bytes": "fullest card {vram_peak_pct}",
     "gpu_power_peak_w": "top card {gpu_power_peak_pct} of limit",
 }
-_PHASE_COLUMNS = {
+# These explain the headline figures, so they stand next to them.
+_NOTES_ABOVE = (
+    "crashed",
+    "engine_unseen",
+    "hook_missing",
+    "not_counted",
+    "forward_called_directly",
+)
+_INTERVAL_COLUMNS = {
     "duration_s": "Time",
     "gpu_energy_j": "GPU energy",
     "cpu_energy_j": "CPU energy",
@@ -74,23 +90,28 @@ _PHASE_COLUMNS = {
 
 
 class RunReport:
-    def __init__(self, analysis: Analysis) -> None:
+    def __init__(self, analysis: Analysis, *, dated: bool = False) -> None:
+        self._dated = dated or analysis.recording.status == "crashed"
         self._analysis = analysis
         self._recording = analysis.recording
 
     def card(self) -> Card:
         analysis, recording = self._analysis, self._recording
+        date = started(recording) if self._dated else ""
+        table, left_out = _interval_table(analysis)
+        notes = caveats(analysis)
         return Card(
             title=printable(recording.label, _LONGEST_LABEL),
             state=_state(recording),
-            subtitle=_model_and_hardware(recording),
+            subtitle=" · ".join(filter(None, [date, _model_and_hardware(recording)])),
             tiles=_tiles(analysis),
             findings=[finding.message for finding in findings(analysis)[:MAX_FINDINGS]],
             memory=MemoryChart(breakdown(analysis)) if recording.out_of_memory else None,
-            notes_above=[note.message for note in missing_sensors(recording)],
+            notes_above=[note.message for note in notes if note.code in _NOTES_ABOVE],
             chart_in_words=[*_gpu_lines(analysis), *_core_lines(analysis)],
-            table_below=_phase_table(analysis),
-            notes_below=[note.message for note in caveats(analysis)],
+            table_below=table,
+            notes_below=left_out + [n.message for n in notes if n.code not in _NOTES_ABOVE],
+            unmeasured=_unmeasured(analysis),
         )
 
     def plots(self, points: int) -> PlotGrid:
@@ -108,6 +129,8 @@ class RunReport:
         sections = {}
         if analysis.summary["output_tokens"]:
             sections["Token by token"] = ReplayView(analysis).html()
+            with contextlib.suppress(LLMProfError):  # The replay says why there is no text.
+                sections["Tokens"] = Markup(coloured_text(analysis, None, MOST_TOKENS).html)
         if not recording.out_of_memory:  # Then the card has it.
             sections["Memory"] = html.render("memory", memory=MemoryChart(breakdown(analysis)))
         if roof := recording.calibration:  # Only after `explain`: saving never measures anything.
@@ -166,15 +189,52 @@ def _filled(wording: str, shown: Mapping[str, str]) -> str:
         return ""
 
 
-def _phase_table(analysis: Analysis) -> Table | None:
+def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
+    """Return a row for each phase and for each name of a span, and a note on any left out."""
+
     def cell(row: Mapping[str, Any], key: str) -> str:
         rough = key.endswith("_j") and row[key] and row["duration_s"] < MIN_COUNTER_INTERVAL_S
         return ("≈ " if rough else "") + show(key, row[key])
 
-    rows = analysis.phase_rows
-    keys = [key for key in _PHASE_COLUMNS if any(row[key] is not None for row in rows)]
+    by_name: dict[str, list[Interval]] = {}
+    for span in analysis.recording.spans:
+        if span.kind == "user":
+            interval = Interval(span.start_s, span.end_s, span.counters)
+            by_name.setdefault(span.name, []).append(interval)
+    longest = sorted(by_name, key=lambda name: -covered_s(by_name[name]))[:_MAX_SPANS]
+    spans = [
+        {
+            "name": printable(name, 60) + (f" ({len(each):,} times)" if each[1:] else ""),
+            "duration_s": covered_s(each),
+            **analysis.over(union(each)),
+        }
+        for name, each in by_name.items()
+        if name in longest
+    ]
+    rows = analysis.phase_rows + spans
+    keys = [key for key in _INTERVAL_COLUMNS if any(row[key] is not None for row in rows)]
     body = [[row["name"], *(cell(row, key) for key in keys)] for row in rows]
-    return Table.of(["Phase", *(_PHASE_COLUMNS[key] for key in keys)], body)
+    kind = "Phase" if not spans else "Phase or span" if analysis.phase_rows else "Span"
+    notes = []
+    if len(by_name) > _MAX_SPANS:
+        notes.append(f"The {_MAX_SPANS} longest of {len(by_name):,} spans; .spans has them all.")
+    return Table.of([kind, *(_INTERVAL_COLUMNS[key] for key in keys)], body), notes
+
+
+def _unmeasured(analysis: Analysis) -> Unmeasured | None:
+    recording = analysis.recording
+    titles = [title for quantity, title in QUANTITIES.items() if quantity in recording.missing]
+    reasons = [note.message for note in missing_sensors(recording)]
+    if not (recording.calls or recording.passes):
+        titles, reasons = [*titles, "token"], [*reasons, _NO_TOKENS]
+    return Unmeasured(f"No {listed(titles, 'or')} readings", reasons) if titles else None
+
+
+def started(recording: Recording) -> str:
+    """Return when a run began, in this machine's time zone."""
+    if not recording.started_at:
+        return ""
+    return f"{datetime.fromisoformat(recording.started_at).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 def _state(recording: Recording) -> str:
@@ -255,7 +315,6 @@ def live_card(snapshot: Snapshot) -> Card:
         state="running",
         subtitle=_model_and_hardware(recording),
         tiles=tiles,
-        notes_above=[note.message for note in missing_sensors(recording)],
     )
 
 

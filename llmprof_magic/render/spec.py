@@ -20,6 +20,10 @@ Dashes = tuple[int, ...]
 DASHES = ((), (6, 3), (2, 2), (8, 3, 2, 3), (12, 3), (2, 5), (4, 6), (9, 2, 2, 2, 2, 2))
 LIMIT_DASHES = (3, 3)
 
+# A picture's width, and a timeline's margins in it, in CSS pixels.
+PICTURE_WIDTH, PICTURE_LEFT, PICTURE_RIGHT = 760, 56, 20
+NEGATIVE_CSS = "filter:invert(1) hue-rotate(180deg);mix-blend-mode:lighten"
+
 
 @dataclass
 class Line:
@@ -30,6 +34,8 @@ class Line:
     colour: str
     dashes: Dashes = ()
     label: str = ""
+    thinned: bool = False
+    """Whether samples were left out, which a reader who zooms in must be told."""
 
     def lone_points(self) -> list[Point]:
         """Return the readings between two gaps, which a line would not show."""

@@ -15,7 +15,8 @@ def text_of(card: Card) -> str:
 
 def sentences(card: Card) -> list[str]:
     memory = [str(card.memory)] if card.memory else []
-    return [*card.findings, *memory, *card.notes_above, *card.notes_below]
+    lacking = [f"{card.unmeasured.summary}; the notes say why."] if card.unmeasured else []
+    return [*card.findings, *memory, *card.notes_above, *card.notes_below, *lacking]
 
 
 def table_lines(table: Table | None) -> list[str]:

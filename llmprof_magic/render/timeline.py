@@ -10,7 +10,7 @@ from llmprof_magic.analysis.throughput import Throughput, input_steps, output_st
 from llmprof_magic.data.recording import Measurements, Recording, Snapshot
 from llmprof_magic.data.units import scale_for, show, unit_suffix
 from llmprof_magic.render import bands, spec
-from llmprof_magic.render.curves import Curves
+from llmprof_magic.render.curves import Curves, marked_if_thinned
 from llmprof_magic.render.spec import DASHES, PALETTE, Axis, Line, Plot, PlotGrid, Point
 
 # A limit far above the data would flatten it. Such a limit is named in the title only.
@@ -66,7 +66,7 @@ def panel(
 
 def stack(panels: Sequence[Plot], shaded: Sequence[bands.Band], end_s: float) -> PlotGrid:
     """Put panels on one time axis, under the lane of bands."""
-    time = Axis(0, end_s, "seconds", visible=False)
+    time = Axis(0, end_s, visible=False)
     plots = [bands.lane(shaded, time)] if shaded else []
     for each in panels:
         # Lower when there are many panels, so that all fit on a screen; taller for many lines.
@@ -74,7 +74,7 @@ def stack(panels: Sequence[Plot], shaded: Sequence[bands.Band], end_s: float) ->
         plots.append(replace(each, x=time, height=height, boxes=bands.shading(shaded, each.y.high)))
     for last in plots[-1:]:
         last.x = replace(time, visible=True)
-    return PlotGrid([[plot] for plot in plots], timeline=True)
+    return marked_if_thinned(PlotGrid([[plot] for plot in plots], timeline=True))
 
 
 class Timeline:
@@ -126,7 +126,8 @@ class Timeline:
         elif any(call.timing != "host" and call.requests[1:] for call in running):
             title += ", finished rows included"
         if curve:
-            yield panel("tokens", title, suffix, [Line(*curve, spec.BLUE, label="tokens")])
+            label = f"mean over {show('_s', 2 * curve[0][0])}"
+            yield panel("tokens", title, suffix, [Line(*curve, spec.BLUE, label=label)])
 
     def _hardware_panels(self) -> Iterator[Plot]:
         recording, gpus = self._recording, self._recording.gpus
@@ -137,7 +138,8 @@ class Timeline:
         title = "Power" if on_host else "GPU power"
         load = self._curves.get(recording, "cpu_pct")
         if estimate := load and power_estimate(recording, load):
-            on_host.append(Line(*estimate, spec.GREEN, DASHES[1], "CPU (estimate)"))
+            thinned = "cpu_pct" in self._curves.thinned
+            on_host.append(Line(*estimate, spec.GREEN, DASHES[1], "CPU (estimate)", thinned))
             title = "Power" if on_gpus else "CPU power, an estimate"
         if lines := on_gpus + on_host:
             yield panel("power", title, "_w", lines, [gpu.power_limit_w for gpu in gpus])
@@ -177,9 +179,8 @@ class Timeline:
     def _line(self, column: str, label: str, colour: str, dashes: int = 0) -> list[Line]:
         """Return a column's line, or nothing if it has no reading."""
         if curve := self._curves.get(self._recording, column):
-            return [
-                Line(curve[0].clip(0, self._end_s), curve[1], colour, DASHES[dashes % 8], label)
-            ]
+            t_s, thinned = curve[0].clip(0, self._end_s), column in self._curves.thinned
+            return [Line(t_s, curve[1], colour, DASHES[dashes % 8], label, thinned)]
         return []
 
     def _gpu_lines(self, name: str, colour: str, label: str = "") -> list[Line]:

@@ -46,7 +46,15 @@ def token_latencies_s(row: TimedRequest) -> Floats:
     return np.repeat(np.diff(row.call.step_ends_s, prepend=0) / np.maximum(added, 1), added)
 
 
+def check_tokenizer(tokenizer: Any, hint: str) -> None:
+    for each in tokenizer.values() if isinstance(tokenizer, Mapping) else [tokenizer]:
+        if each is not None and (isinstance(each, bytes) or not hasattr(each, "decode")):
+            kind = type(each).__name__
+            raise OptionError(f"The first argument must be a tokenizer, not {kind}.{hint}")
+
+
 def coloured_text(analysis: Analysis, tokenizer: Any, limit: int | None) -> ColouredText:
+    check_tokenizer(tokenizer, " To show fewer tokens, write show_tokens(limit=100).")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise OptionError(f"The limit must be a number of tokens or None, not {limit!r}.")
     rows = [(n, row) for n, row in enumerate(analysis.tokens.requests) if row.request.token_ids]

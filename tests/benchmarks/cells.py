@@ -1,4 +1,4 @@
-"""What an empty profiled cell costs on a real kernel, beside a plain one and `%%memit`."""
+"""How soon a profiled cell starts on a real kernel, and what an empty one costs beside `%%memit`."""
 
 import statistics
 import tempfile
@@ -16,7 +16,25 @@ CELLS = {
 }
 
 
+def first_cell_ms(folder, magic):
+    """In a new kernel with a model: loading the extension, and the wait for the next cell's body."""
+    with Kernel(folder) as kernel:
+        kernel.ok("import time\nfrom support.models import tiny\ntiny()")
+        start = time.time()
+        kernel.ok("%load_ext llmprof_magic")
+        loaded = time.time()
+        kernel.ok(f"{magic}began = time.time()")
+        return 1000 * (loaded - start), 1000 * (kernel.value("began") - loaded)
+
+
 def main():
+    with tempfile.TemporaryDirectory() as folder:
+        for magic in ("", "%%llmprof\n", "%%llmprof --repeat 1\n"):
+            loading, waits = zip(*(first_cell_ms(Path(folder), magic) for _ in range(3)), strict=True)
+            print(
+                f"First cell, {magic.strip() or 'plain'}: its body starts after {max(waits):.0f} ms "
+                f"at most; %load_ext took {statistics.median(loading):.0f} ms"
+            )
     taken_ms = {name: [] for name in CELLS}
     with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
         kernel.ok("%load_ext llmprof_magic\n%load_ext memory_profiler")

@@ -1,12 +1,17 @@
 """The live chart and the card, in JupyterLab and Chromium."""
 
 import json
+import os
 import re
+import signal
 import sys
 import time
 
 import nbformat
+import psutil
 import pytest
+from support import charts
+from support.charts import until
 from support.lab import CHART, Lab
 from support.recordings import MARKUP
 from support.tools import with_simulated_gpus
@@ -46,12 +51,16 @@ def using(cards):
     return f"{LOAD}\nos.environ['CUDA_VISIBLE_DEVICES'] = {','.join(map(str, range(cards)))!r}"
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return value
+def libraries_received(page):
+    """A list that grows by the size of each message that is as large as BokehJS."""
+    sizes = []
+
+    def received(content):
+        if len(content) > 400_000:
+            sizes.append(len(content))
+
+    page.on("websocket", lambda socket: socket.on("framereceived", received))
+    return sizes
 
 
 def finish(lab, notebook):
@@ -71,9 +80,13 @@ def test_the_chart_gains_points_before_a_fresh_kernels_first_cell_ends(lab, page
     until(lambda: all(notebook.points().get(key, 0) > first.get(key, 0) for key in panels))
     assert list(notebook.points()) == ["spans", *panels]
     assert page.locator(CARD).count() == 0
-    assert ("No VRAM" in page.locator(".llmprof-live").inner_text()) == (cards == 0)
+    assert "recover" not in page.locator(".llmprof-live").inner_text()
 
     card = finish(lab, notebook)
+    assert ("No VRAM" in card.inner_text()) == (cards == 0)
+    assert "--cpu-watts" not in card.inner_text()
+    card.locator("summary").click()
+    assert "For another engine" in card.inner_text()
     assert page.locator(".llmprof-live").count() == 0
     assert notebook.points(CARD)["ram"] > first["ram"]
     assert "Peak RAM" in card.inner_text()
@@ -123,6 +136,10 @@ def test_a_reopened_notebook_shows_the_picture_with_no_kernel_trusted_or_not(lab
         assert picture.is_visible()
         assert picture.evaluate("(image) => image.naturalWidth") > 700
         assert MARKUP in card.inner_text()
+        notebook.use_theme("JupyterLab Dark")
+        assert charts.contrast(picture) > 7
+        assert (charts.pixels(picture).mean() < 60) == trusted  # Its style sheet is dropped too.
+        notebook.use_theme("JupyterLab Light")
         assert page.evaluate("window.hacked") is None
 
 
@@ -142,11 +159,7 @@ def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
 
 
 def test_a_live_chart_and_its_card_use_panels_that_were_built_before_the_run(lab, page):
-    notebook = lab.new(
-        page,
-        f"{using(0)}\nfrom llmprof_magic.display import widget\nwidget.prewarm_page()",
-        HELD.format(""),
-    )
+    notebook = lab.new(page, using(0), HELD.format(""))
     notebook.command("notebook:run-cell-and-select-next")
     until(lambda: page.evaluate(DOCUMENTS) == 4)
     page.evaluate(f"async () => ({BOKEH}).documents.forEach((doc) => doc.early = true)")
@@ -157,13 +170,73 @@ def test_a_live_chart_and_its_card_use_panels_that_were_built_before_the_run(lab
     card = finish(lab, notebook)
     assert card.locator(CHART).evaluate(early) == [True] * 3
 
-    box = card.locator("[data-panel=cpu]").bounding_box()
-    page.mouse.move(box["x"] + 200, box["y"] + 80)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 400, box["y"] + 80, steps=4)
-    page.mouse.up()
-    starts = "(chart) => [...chart.panels.values()].map(({range}) => range.start)"
-    until(lambda: min(card.locator(CHART).evaluate(starts)) > 0)
+
+def test_each_panel_zooms_and_resets_before_and_after_another_run_on_one_library(lab, page):
+    libraries = libraries_received(page)
+    timed = "%%llmprof run\nwith span('waiting'): time.sleep(1)"
+    notebook = lab.new(page, using(0), timed, timed, "run")
+    for _ in range(2):
+        notebook.command("notebook:run-cell-and-select-next")
+    notebook.wait_for(CARD).locator("img").wait_for(state="hidden")
+    first = page.locator(f"{CARD} {CHART}").first
+    picture = charts.check_each_panel(first)
+    charts.drag(first.locator("[data-panel=ram]"), 0.3, 0.6)
+
+    notebook.run_all()  # The panels of the zoomed card are used again.
+    until(lambda: page.locator(CARD).count() == 3)
+    for card in page.locator(CARD).all()[:2]:
+        card.scroll_into_view_if_needed()
+        card.locator("img").wait_for(state="hidden")
+        assert card.locator(CHART).evaluate("(chart) => chart.panels.get('ram').range.start") == 0
+    assert charts.check_each_panel(first).shape == picture.shape
+    assert len(libraries) == 1
+
+
+def test_presentation_mode_enlarges_the_card_and_its_chart(lab, page):
+    notebook = lab.new(page, using(0), "%%llmprof --no-live\ntime.sleep(0.3)")
+    notebook.run_all()
+    card = notebook.wait_for(CARD)
+    card.locator("img").wait_for(state="hidden")
+    parts = [card.get_by_text("Peak RAM"), card.locator("[data-panel=cpu]")]
+    heights = [len(charts.drawn(part)) for part in parts]
+    notebook.command("application:toggle-presentation-mode")
+    for part, height in zip(parts, heights, strict=True):
+        until(lambda: len(charts.drawn(part)) > 1.15 * height)  # noqa: B023
+    labels = "(chart) => chart.panels.get('cpu').parts.get('y_axis').major_label_text_font_size"
+    assert card.locator(CHART).evaluate(labels) == "15px"
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (lambda notebook, pid: os.kill(pid, signal.SIGKILL), "crashed"),
+        (lambda notebook, pid: notebook.restart(), "interrupted"),
+    ],
+    ids=["killed", "restarted"],
+)
+def test_a_run_outlasts_its_kernel_and_the_notice_can_be_typed(lab, page, ending, status):
+    cache = lab.folder / f"cache-{status}"
+    setup = f"import os\nos.environ['LLMPROF_CACHE'] = {str(cache)!r}\n{using(0)}"
+    notebook = lab.new(page, setup, HELD.format("--label doomed"), "")
+    notebook.command("notebook:run-cell-and-select-next")
+    pid = notebook.evaluate("__import__('os').getpid()")
+    notebook.command("notebook:run-cell")
+    until(lambda: notebook.points().get("ram", 0) > 15)
+    ending(notebook, pid)
+    if status == "crashed":
+        page.get_by_role("button", name="Ok", exact=True).click()
+        live = page.locator(".llmprof-live")
+        until(lambda: re.search(r"stopped.*recover\(\)", live.inner_text(), re.S))
+        saved = json.dumps(notebook.save().cells[1].outputs)
+        assert ("recover()" in saved, "running" in saved, "widget" in saved) == (True, False, False)
+    until(lambda: not psutil.pid_exists(pid))
+    notebook.run(0)
+    notice = page.get_by_text("A process ended during 1 profiled run").inner_text()
+    notebook.run(2, notice.splitlines()[-1])
+    card = page.locator(".jp-Cell").nth(2).locator(CARD)
+    assert re.match(rf"doomed\s+{status}\s+{time.strftime('%Y-%m')}-\d\d \d\d:", card.inner_text())
+    card.scroll_into_view_if_needed()
+    card.locator("[data-panel=ram] canvas").first.wait_for()
 
 
 def test_a_card_stays_a_picture_while_a_later_cell_runs_unless_it_is_pointed_at(lab, page):
@@ -233,15 +306,18 @@ def test_markup_in_a_label_or_a_gpus_name_stays_text_in_the_widget(lab, page):
     assert page.evaluate("window.hacked") is None
 
 
-def test_a_page_that_is_reloaded_mid_run_ends_with_its_chart(lab, page):
+def test_a_page_that_is_reloaded_mid_run_gets_its_chart_and_its_card_and_saves_a_hint(lab, page):
     notebook = lab.new(page, using(0), HELD.format(""))
     notebook.run_all()
     until(lambda: notebook.points().get("ram"))
     notebook.save()
     page.goto("about:blank")
     notebook = lab.open(page, notebook.path)
+    first = until(lambda: notebook.points().get("ram"))
     finish(lab, notebook)
-    assert notebook.points(CARD)["ram"] > 2
+    assert notebook.points(CARD)["ram"] >= first
+    (output,) = notebook.save().cells[1].outputs
+    assert "llmprof_result" in output.data["text/html"]
 
 
 def test_notebook_7_shows_the_live_chart_and_the_card(page, tmp_path):

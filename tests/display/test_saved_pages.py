@@ -6,35 +6,51 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter, MarkdownExporter
+from support import charts
 from support.lab import CHART, SHEET
 from support.models import dictated
-from support.recordings import MARKUP, noisy_profile, timed_profile
+from support.recordings import MARKUP, noisy_profile, noisy_recording, timed_profile
 from support.tools import clean_environment
 
-from llmprof_magic import compare
+from llmprof_magic import Profile, compare
+from llmprof_magic.data.model_info import Calibration
+from llmprof_magic.profile import recording_of
 
 pytestmark = pytest.mark.browser
 
-RANGES = "(chart) => [...chart.panels.values()].map(({range}) => [range.start, range.end])"
+# The words that Bokeh has painted on a canvas since they were last asked for.
+RECORD_WORDS = """{
+  const paint = CanvasRenderingContext2D.prototype.fillText;
+  globalThis.words = [];
+  CanvasRenderingContext2D.prototype.fillText = function (text, ...rest) {
+    words.push(text);
+    paint.call(this, text, ...rest);
+  };
+}"""
+
+
+def opened(page, result, folder):
+    page.add_init_script(RECORD_WORDS)
+    page.goto(result.save(folder / "run.html").as_uri())
+    page.locator(f".llmprof-card {CHART} img").wait_for(state="hidden")
+    return page.locator(f".llmprof-card {CHART}")
+
+
+def words_painted(chart):
+    charts.drawn(chart)
+    return set(chart.page.evaluate("words.splice(0)"))
 
 
 @pytest.fixture
 def saved(page, tmp_path):
     result = noisy_profile(label=MARKUP, name=MARKUP)
-    page.goto(result.save(tmp_path / "run.html").as_uri())
-    page.locator(f"{CHART} img").wait_for(state="hidden")
+    opened(page, result, tmp_path)
     yield result
     assert (page.hosts, page.errors) == (set(), [])
 
 
-def point_in(page, panel, share):
-    box = page.locator(f"[data-panel={panel}]").bounding_box()
-    return box["x"] + share * box["width"], box["y"] + 0.6 * box["height"]
-
-
 def test_hover_gives_the_reading_and_markup_stays_text(page, saved):
-    page.mouse.move(*point_in(page, "power", 0.2), steps=3)
-    tip = page.locator(".bk-tooltip-content:visible").inner_text()
+    tip = charts.tooltip(page.locator("[data-panel=power]"), 0.2)
     t_s, watts = map(float, re.match(r"([\d.]+) s\nGPU 0: ([\d.]+) W", tip).groups())
     assert watts == saved.samples.gpu0_power_w[round(t_s * 10)]
     assert f"in: {MARKUP} 0" in tip
@@ -42,18 +58,48 @@ def test_hover_gives_the_reading_and_markup_stays_text(page, saved):
     assert page.locator("img").count() == 1
 
 
-def test_zoom_is_linked_and_a_double_click_resets_it(page, saved):
-    page.mouse.move(*point_in(page, "cpu", 0.3))
-    page.mouse.down()
-    page.mouse.move(*point_in(page, "cpu", 0.6), steps=5)
-    page.mouse.up()
-    ranges = page.locator(CHART).evaluate(RANGES)
-    ((start, end),) = set(map(tuple, ranges))
-    assert len(ranges) == 6
-    assert 3 < start < end < 14
-    page.mouse.dblclick(*point_in(page, "vram", 0.5), delay=30)
-    page.wait_for_function(f"({RANGES})(document.querySelector('{CHART}')).every(([s]) => !s)")
-    assert page.locator(CHART).evaluate(RANGES) == [[0, saved.summary["wall_s"]]] * 6
+@pytest.mark.usefixtures("saved")
+def test_each_panel_zooms_them_all_and_a_double_click_restores_the_picture(page):
+    charts.check_each_panel(page.locator(CHART))
+
+
+def test_a_zoom_begins_and_ends_at_the_times_that_were_pointed_at(page, saved):
+    panel = page.locator("[data-panel=cpu]")
+    times_s = [float(charts.tooltip(panel, share).split()[0]) for share in (0.3, 0.6)]
+    charts.drag(panel, 0.6, 0.3)
+    view = "(chart) => (({start, end}) => [start, end])(chart.panels.get('ram').range)"
+    assert page.locator(CHART).evaluate(view) == pytest.approx(times_s, abs=0.05)
+
+
+def test_a_band_keeps_its_name_and_ticks_turn_to_milliseconds_when_zoomed(page, tmp_path):
+    chart = opened(page, noisy_profile(samples=21, gpus=0, spans=2, label="step"), tmp_path)
+    assert {"step 0", "step 1", "0.5 s", "2 s"} <= words_painted(chart)
+    charts.drag(chart.locator("[data-panel=cpu]"), 0.15, 0.35)
+    zoomed = words_painted(chart)
+    assert {"step 0", "400 ms"} <= zoomed
+    assert "step 1" not in zoomed
+
+
+def test_a_thinned_line_says_so_and_hover_gives_a_sample_with_its_own_time(page, tmp_path):
+    profile = Profile(noisy_recording(samples=9000, gpus=0))
+    chart = opened(page, profile, tmp_path)
+    assert any("thinned" in words for words in words_painted(chart))
+    panel = chart.locator("[data-panel=cpu]")
+    charts.drag(panel, 0.3, 0.31)
+    load_pct, t_s = re.search(r"([\d.]+) % at ([\d.]+) s", charts.tooltip(panel, 0.5)).groups()
+    assert float(load_pct) == profile.samples.cpu_pct[round(float(t_s) * 10)]
+
+
+@pytest.mark.model
+def test_the_page_has_the_memory_the_coloured_tokens_and_a_roofline_once_taken(page, tmp_path):
+    profile = dictated(" one two")
+    assert "Roofline" not in profile.save(tmp_path / "before.html").read_text(encoding="utf-8")
+    recording_of(profile).calibration = Calibration("cpu", "float32", 1e10, 1e11, None)
+    opened(page, profile, tmp_path)
+    assert "weights" in page.locator(".llmprof-memory").inner_text()
+    assert page.locator(".llmprof-tokens span[title]").all_inner_texts() == [" one", " two"]
+    page.locator(SHEET).scroll_into_view_if_needed()
+    page.locator(f".llmprof-explanation {SHEET} img").wait_for(state="hidden")
 
 
 def test_with_no_widgets_the_card_is_there_and_nbconvert_shows_its_picture(page, tmp_path):

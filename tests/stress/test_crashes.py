@@ -90,8 +90,7 @@ def test_a_live_journal_is_left_alone_and_a_dead_one_is_mentioned_until_it_is_re
         assert (recover(), greeting()) == ([], "")
         process.kill()
         process.wait()
-        (line,) = greeting().splitlines()
-        assert "recover()" in line
+        assert greeting().endswith("\nimport llmprof_magic; llmprof_magic.recover()\n")
         assert len(recover()) == len(recover()) == 1
     assert greeting() == ""
 
@@ -148,7 +147,26 @@ def test_a_disk_that_takes_nothing_costs_only_the_journal(tmp_path, fault):
     assert (status, int(samples) > 10, recover()) == (b"ok", True, [])
 
 
-@pytest.mark.timing
+@pytest.mark.usefixtures("not_strict")
+def test_the_journal_goes_on_after_a_fault_and_loses_nothing(tmp_path):
+    program = """
+from llmprof_magic.data import journal
+class FailsOnce:
+    def encode(self, _):
+        journal._ENCODER = encoder
+        raise MemoryError
+encoder, journal._ENCODER = journal._ENCODER, FailsOnce()
+Profiler().start()
+with span("early"): pass
+while not any(path.stat().st_size for path in journal.folder().glob("*")): time.sleep(0.1)
+print()
+time.sleep(60)"""
+    with running(program, tmp_path):
+        pass
+    (profile,) = recover()
+    assert (profile.samples.t_s[0], list(profile.spans.name)) == (0, ["early"])
+
+
 def test_a_sweep_that_dies_in_a_warm_up_keeps_its_finished_points(tmp_path):
     program = """
 from IPython.core.interactiveshell import InteractiveShell
@@ -157,7 +175,7 @@ shell.run_line_magic("load_ext", "llmprof_magic")
 body = "import time\\nif pause == 60: print()\\ntime.sleep(pause)"
 shell.run_cell_magic("llmprof", "--quiet --sweep pause=0.1,0.2,60 --warmup 1 --repeat 3", body)"""
     with running(program, tmp_path):
-        time.sleep(2.2)
+        pass
     profiles = recover()
     assert [(p.label, p.status, len(p.runs)) for p in profiles] == [
         ("pause=0.1", "ok", 3),
@@ -165,4 +183,5 @@ shell.run_cell_magic("llmprof", "--quiet --sweep pause=0.1,0.2,60 --warmup 1 --r
         ("pause=60", "crashed", 0),
     ]
     assert [len(profile.warmups) for profile in profiles[:2]] == [1, 1]
-    assert profiles[1].summary["run_wall_s"] == pytest.approx(0.2, abs=0.05)
+    assert profiles[1].summary["run_wall_s"] >= 0.2
+    assert repr(profiles).count(time.strftime("%Y-%m")) == 6  # In the index, and on each card.

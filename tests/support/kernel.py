@@ -65,7 +65,7 @@ def _next_answer(receive, request):
 class Kernel:
     def __init__(self, folder, environment=None):
         self.folder = folder
-        self._manager, self._client = start_new_kernel(
+        self.manager, self.client = start_new_kernel(
             cwd=folder, env=clean_environment(folder) | (environment or {})
         )
 
@@ -73,23 +73,23 @@ class Kernel:
         return self
 
     def __exit__(self, *_):
-        self._client.stop_channels()
-        self._manager.shutdown_kernel(now=True)
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
 
     def run(self, code, *, interrupt_on=None):
         """With `interrupt_on`, interrupt the cell shortly after it prints that text."""
-        request = self._client.execute(code, stop_on_error=False, allow_stdin=False)
+        request = self.client.execute(code, stop_on_error=False, allow_stdin=False)
         cell = Cell()
         while True:
-            message = _next_answer(self._client.get_iopub_msg, request)
+            message = _next_answer(self.client.get_iopub_msg, request)
             if message["content"].get("execution_state") == "idle":
                 break
             cell.messages.append(message)
             if interrupt_on and interrupt_on in cell.stream():
                 interrupt_on = None
                 time.sleep(0.3)
-                self._manager.interrupt_kernel()
-        reply = _next_answer(self._client.get_shell_msg, request)["content"]
+                self.manager.interrupt_kernel()
+        reply = _next_answer(self.client.get_shell_msg, request)["content"]
         cell.status, cell.payload = reply["status"], reply.get("payload", [])
         return cell
 

@@ -116,6 +116,20 @@ class Notebook:
     def run_all(self):
         self.command("notebook:run-all-cells")
 
+    def run(self, number, source=None):
+        """Run a cell, with a new source if one is given, and wait for its end."""
+        select = f"""([number, source]) => {{
+            const {{content}} = {_PANEL};
+            content.activeCellIndex = number;
+            content.deselectAll();
+            if (source) content.activeCell.model.sharedModel.setSource(source);
+            return jupyterapp.commands.execute("notebook:run-cell").then(() => 0);
+        }}"""
+        self.page.evaluate(select, [number, source])
+
+    def restart(self):
+        self.page.evaluate(f"{_PANEL}.sessionContext.restartKernel()")
+
     def evaluate(self, expression):
         """In the notebook's kernel, as another cell would."""
         ask = f"""async (it) => {{

@@ -34,7 +34,7 @@ def figures(value):
         return table.where(table.notna(), None).to_dict("list")
     if isinstance(value, Mapping):
         return {key: figures(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
+    if isinstance(value, list) or type(value) is tuple:
         return [figures(item) for item in value]
     if not ours(value):
         return value

@@ -45,11 +45,15 @@ def padding_waste(analysis: Analysis) -> str | None:
     recording = analysis.recording
     calls = [c for c in recording.calls if c.width and c.step_lengths and c.method != "beam"]
     requests = [(call, request) for call in calls for request in call.requests]
-    prompts = [(call.width or 0, request.prompt_tokens or 0) for call, request in requests]
+    prompts = [(c.width or 0, r.prompt_tokens) for c, r in requests if r.prompt_tokens is not None]
     prompts += [
         (p.positions, sum(p.tokens)) for p in recording.passes if min(p.tokens, default=-1) >= 0
     ]
-    outputs = [(call.step_lengths[-1], request.output_tokens) for call, request in requests]
+    outputs = [
+        (call.step_lengths[-1], request.output_tokens)
+        for call, request in requests
+        if call.status == "ok"
+    ]
     for pairs, what, most_pct in ((prompts, "input", 30), (outputs, "output", 50)):
         positions, real = (sum(pair[side] for pair in pairs) for side in (0, 1))
         if positions - real >= max(most_pct * positions / 100, 8):

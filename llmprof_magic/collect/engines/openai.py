@@ -13,7 +13,7 @@ from typing import Any
 from llmprof_magic.collect.engines.installer import Function, Hooks, Patches
 from llmprof_magic.collect.engines.requests import RequestRecorder, suppress_outer_stream
 from llmprof_magic.collect.engines.streams import watched
-from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.collect.recorder import guard, note_all, running
 from llmprof_magic.data.inference import OPENAI
 
 _COUNTING = "Counting a server's tokens"
@@ -70,6 +70,12 @@ def _sent(client: Any, args: Any, kwargs: Mapping[str, Any]) -> Iterator[Request
             recorded = RequestRecorder(OPENAI, model, origin, suppress_outer_stream())
             recorded.streamed = bool(kwargs.get("stream"))
             recorded.begin()
+        elif options.method.lower() == "post" and options.url.endswith("/responses"):
+            note_all(
+                "engine_unseen",
+                "The tokens of openai's Responses API are not seen. Use chat.completions, or loop "
+                "over llmprof_magic.stream() of the text's deltas.",
+            )
     token = _sending.set(recorded)
     try:
         yield recorded

@@ -12,6 +12,7 @@ def _source(name: str) -> str:
     return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
+@functools.cache
 def linked(name: str) -> str:
     """Return a module's source, with the modules that it imports inlined."""
     return _IMPORT.sub(lambda found: f'from "{url(found[1])}"', _source(name))

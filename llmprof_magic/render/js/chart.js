@@ -1,6 +1,10 @@
 import { untilIdle } from "./idle.js";
-import { unpack } from "./loader.js";
 import { Drawing, Panel, runtime } from "./panel.js";
+import { unpack } from "./unpack.js";
+import { dragToZoom } from "./zoom.js";
+
+// The size of the page's text for which render/bokeh.py gives its sizes.
+const BASE_FONT_PX = 14;
 
 /**
  * A timeline. It draws the frames that it is shown, or the one in its data-frame attribute; until
@@ -19,21 +23,37 @@ export class Chart extends HTMLElement {
     this.#visible = entries.at(-1).isIntersecting;
     this.#draw();
   });
-  #theme = new MutationObserver(() => this.#retint());
-  #retint = () => setTimeout(() => this.#tint(), 300);
+  #theme = new MutationObserver(() => this.#restyleSoon());
+  #restyleSoon = () => setTimeout(() => this.#restyle(), 300);
   #scheme = matchMedia("(prefers-color-scheme: dark)");
+  /** An element one em wide, since no event says that the font's size has changed. */
+  #em = document.createElement("div");
+  #font = new ResizeObserver(() => this.#restyle());
+
+  constructor() {
+    super();
+    this.#em.style.width = "1em";
+    dragToZoom(this, {
+      panelOf: (target) => [...this.panels.values()].find(({ box }) => box.contains(target)),
+      zoom: (view) => this.#zoom(view),
+      reset: () => this.#end && this.#zoom({ start: 0, end: this.#end }),
+    });
+  }
 
   connectedCallback() {
-    this.style.display = "block";
+    Object.assign(this.style, { display: "block", position: "relative" });
+    this.prepend(this.#em);
+    this.#font.observe(this.#em);
     this.#sight.observe(this);
-    this.#theme.observe(document.body, { attributes: true });
-    this.#scheme.addEventListener("change", this.#retint);
+    for (const root of [document.documentElement, document.body]) {
+      this.#theme.observe(root, { attributes: true });
+    }
+    this.#scheme.addEventListener("change", this.#restyleSoon);
   }
 
   disconnectedCallback() {
-    this.#sight.disconnect();
-    this.#theme.disconnect();
-    this.#scheme.removeEventListener("change", this.#retint);
+    for (const observer of [this.#font, this.#sight, this.#theme]) observer.disconnect();
+    this.#scheme.removeEventListener("change", this.#restyleSoon);
     this.#visible = false;
     if (!this.#busy) this.#dispose();
   }
@@ -52,14 +72,12 @@ export class Chart extends HTMLElement {
     if (this.#busy) return;
     this.#busy = true;
     try {
-      if (this.#visible && this.packed && !this.#drawn) {
-        await untilIdle(this);
-        this.#frame ??= await unpack(this.packed);
-      }
+      if (this.#visible && !this.#drawn && !this.closest(".llmprof-live")) await untilIdle(this);
+      if (this.#visible && this.packed) this.#frame ??= await unpack(this.packed);
       while (this.#visible && this.#frame !== this.#drawn) {
         this.#drawn = this.#frame;
         this.apply(this.#drawn);
-        this.#tint();
+        this.#restyle();
         await Promise.all([...this.panels.values()].map((panel) => panel.render()));
         this.#showPicture(false);
         await new Promise(requestAnimationFrame);
@@ -97,7 +115,6 @@ export class Chart extends HTMLElement {
     const panel = Panel.take(key);
     const below = order.slice(order.indexOf(key)).find((other) => this.panels.has(other));
     this.insertBefore(panel.box, this.panels.get(below)?.box ?? null);
-    panel.onzoom = (range) => this.#zoom(range);
     this.panels.set(key, panel);
   }
 
@@ -107,9 +124,17 @@ export class Chart extends HTMLElement {
     }
   }
 
-  #tint() {
-    const ink = getComputedStyle(this).color;
-    for (const panel of ink ? this.panels.values() : []) panel.tint(ink);
+  #restyle() {
+    const { color, fontSize } = getComputedStyle(this);
+    if (!color || !this.panels.size) return;
+    for (const panel of this.panels.values()) {
+      panel.restyle(color, Number.parseFloat(fontSize) / BASE_FONT_PX);
+    }
+    // Bokeh puts its tooltips in the page's body, where they inherit nothing from here.
+    const { style } = document.documentElement;
+    if (style.getPropertyValue("--llmprof-font") !== fontSize) {
+      style.setProperty("--llmprof-font", fontSize);
+    }
   }
 
   #showPicture(shown) {

@@ -5,7 +5,7 @@ function digits(value) {
 /** The tooltip of a timeline at time `t`. Bokeh inserts it as text, never as markup. */
 export function tooltip(t, lines, peaks, bands) {
   const rows = [`${digits(t)} s`];
-  const { t_s, value, label, unit } = lines.data;
+  const { t_s, value, label, unit, thinned } = lines.data;
   t_s.forEach((times, line) => {
     let near = 0;
     for (let i = 1; i < times.length; i++) {
@@ -13,7 +13,8 @@ export function tooltip(t, lines, peaks, bands) {
     }
     const reading = value[line][near];
     const shown = Number.isNaN(reading) ? "no reading" : `${digits(reading)} ${unit[line]}`;
-    rows.push(`${label[line]}: ${shown}`);
+    const when = thinned?.[line] ? ` at ${digits(times[near])} s, the nearest sample kept` : "";
+    rows.push(`${label[line]}: ${shown}${when}`);
   });
   peaks.data.label.forEach((name, i) => {
     const { value, t_s } = peaks.data;

@@ -1,9 +1,6 @@
-/** Decode what `pack` in runtime.py made. */
-export async function unpack(packed) {
-  const bytes = Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).json();
-}
+import { unpack } from "./unpack.js";
+
+const KEY = Symbol.for("llmprof-magic");
 
 async function load({ tag, packed }) {
   const { library, template, main } = await unpack(packed);
@@ -19,8 +16,11 @@ async function load({ tag, packed }) {
  * @param {{tag: string, packed: string}} runtime
  */
 export function install(runtime) {
-  const key = Symbol.for("llmprof-magic");
-  globalThis[key] ??= {};
-  globalThis[key][runtime.tag] ??= load(runtime);
-  return globalThis[key][runtime.tag];
+  globalThis[KEY] ??= {};
+  globalThis[KEY][runtime.tag] ??= load(runtime);
+  return globalThis[KEY][runtime.tag];
+}
+
+export function isInstalled(tag) {
+  return Boolean(globalThis[KEY]?.[tag]);
 }

@@ -1,11 +1,11 @@
 import { Chart, Sheet } from "./chart.js";
 import { runtime } from "./panel.js";
-import { Replay } from "./replay.js";
+import { defineReplay } from "./replay.js";
 
 /** @param {typeof runtime} loaded */
 export function defineElements(loaded) {
   Object.assign(runtime, loaded);
   customElements.define(loaded.tag, Chart);
   customElements.define(`${loaded.tag}-sheet`, Sheet);
-  customElements.define(`${loaded.tag}-replay`, Replay);
+  defineReplay(loaded.tag);
 }

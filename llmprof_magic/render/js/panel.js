@@ -8,6 +8,8 @@ function withNaN(value) {
   return Array.isArray(value) ? value.map(withNaN) : (value ?? NaN);
 }
 
+const SIZES = /text_font_size$|^(frame_height|min_border_left|(glyph|label)_height|glyph_width)$/;
+
 /** Bokeh lays out in one animation frame, and paints in the next. */
 async function settled() {
   for (let i = 0; i < 2; i++) await new Promise(requestAnimationFrame);
@@ -19,20 +21,30 @@ export class Drawing {
 
   constructor(json) {
     this.doc = runtime.Bokeh.require("document").Document.from_json(json);
+    const all = [...this.doc.all_models].flatMap((model) =>
+      Object.keys(model.properties).map((name) => ({ model, name })),
+    );
+    this.colours = all.filter(({ name }) => name.endsWith("text_color"));
+    this.sizes = all.filter(({ name }) => SIZES.test(name));
   }
 
   async render() {
     this.views ??= await runtime.Bokeh.embed.add_document_standalone(this.doc, this.box);
   }
 
-  /** @param {string} ink The page's text colour. */
-  tint(ink) {
-    if (ink === this.ink) return;
+  /** Follow the page's text, in colour and in size. */
+  restyle(ink, scale) {
+    if (ink !== this.ink) for (const { model, name } of this.colours) model.setv({ [name]: ink });
     this.ink = ink;
-    for (const model of this.doc.all_models) {
-      for (const name of Object.keys(model.properties)) {
-        if (name.endsWith("text_color")) model.setv({ [name]: ink });
-      }
+    for (const size of this.sizes) {
+      const value = size.model[size.name];
+      const now = Number.parseFloat(value?.value ?? value);
+      if (now !== size.scaled) size.base = now; // A patch has set it.
+      size.scaled = Math.round(size.base * scale);
+      if (Number.isNaN(now) || size.scaled === now) continue;
+      size.model.setv({
+        [size.name]: typeof value === "number" ? size.scaled : `${size.scaled}px`,
+      });
     }
   }
 
@@ -94,13 +106,17 @@ export class Panel extends Drawing {
   parts = new Map([...this.doc.all_models].map((model) => [model.name, model]));
   range = this.parts.get("x_range");
   applied = new Map();
-  /** @type {((range: {start: number, end: number}) => void) | undefined} */
-  onzoom;
 
   constructor(key) {
     super(structuredClone(runtime.template.doc));
     this.key = this.box.dataset.panel = key;
-    this.range.change.connect(() => this.onzoom?.(this.range));
+  }
+
+  /** The time under a point of the window, or at the nearer end of the axis. */
+  timeAt(clientX) {
+    const { el, frame } = this.views.get(this.parts.get("figure"));
+    const seconds = frame.x_scale.invert(clientX - el.getBoundingClientRect().left);
+    return Math.min(Math.max(seconds, this.range.start), this.range.end);
   }
 
   /** Draw it. A reused one is held back, or it would be painted at each step of finding its size. */
@@ -114,7 +130,6 @@ export class Panel extends Drawing {
   }
 
   release() {
-    this.onzoom = undefined;
     this.parts.get("figure").hold_render = true;
     if (Panel.#spareFor(this.key).length >= 2) return super.release();
     this.box.remove();

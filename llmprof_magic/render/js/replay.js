@@ -1,6 +1,5 @@
-import { untilIdle } from "./idle.js";
-import { unpack } from "./loader.js";
-import { runtime } from "./panel.js";
+// A replay carries this script, so it works in a frame that has no library, with a picture.
+import { unpack } from "./unpack.js";
 
 /** @param {Element} parent @param {string} name @param {string} style @param {string} text */
 function child(parent, name, style = "", text = "") {
@@ -21,25 +20,33 @@ function veiled(frame, t_s) {
   return { ...frame, panels };
 }
 
+/** Fade the part of a timeline's picture that lies after `share` of its time axis. */
+function fade(picture, share) {
+  const { left = 0, right = 1 } = picture.dataset;
+  const edge = `${100 * (Number(left) + share * (right - left))}%`;
+  picture.style.maskImage = `linear-gradient(to right, #000 ${edge}, #0005 ${edge})`;
+}
+
+export function defineReplay(tag) {
+  if (!customElements.get(`${tag}-replay`)) customElements.define(`${tag}-replay`, Replay);
+}
+
 /** A slider through one request. It replaces its children, which are a still form. */
-export class Replay extends HTMLElement {
+class Replay extends HTMLElement {
   #built = false;
   #timer;
 
   async connectedCallback() {
     if (this.#built) return;
     this.#built = true;
-    await untilIdle(this);
+    const tag = this.localName.replace(/-replay$/, "");
     const { frame, words, readings, t_s } = await unpack(this.dataset.replay);
+    const picture = this.querySelector("img");
     this.replaceChildren();
     this.style.display = "block";
     this.classList.add("mathjax_ignore", "tex2jax_ignore");
-    const controls = child(
-      this,
-      "div",
-      "display:flex;gap:10px;align-items:center;margin:4px 0 8px",
-    );
-    const play = child(controls, "button", "width:60px", "Play");
+    const controls = child(this, "div", "display:flex;gap:0.7em;align-items:center;margin:0.5em 0");
+    const play = child(controls, "button", "width:4.5em;font:inherit", "Play");
     const slider = child(controls, "input", "flex:1");
     Object.assign(slider, {
       type: "range",
@@ -51,25 +58,28 @@ export class Replay extends HTMLElement {
     const strip = child(this, "div");
     const columns = { Token: words.map((_, i) => `${i + 1} of ${words.length}`), ...readings };
     const tiles = Object.entries(columns).map(([title, values]) => {
-      const tile = child(strip, "div", "display:inline-block;min-width:105px;margin:0 10px 8px 0");
-      child(tile, "div", "font-size:12px;opacity:0.72", title);
-      return [child(tile, "div", "font-size:20px;font-weight:600"), values];
+      const tile = child(strip, "div", "display:inline-block;min-width:7em;margin:0 1em 0.5em 0");
+      child(tile, "div", "font-size:0.86em;opacity:0.8", title);
+      return [child(tile, "div", "font-size:1.43em;font-weight:600"), values];
     });
-    const page = "white-space:pre-wrap;font-size:16px;height:96px;overflow:auto;position:relative";
+    const page = "white-space:pre-wrap;font-size:1.14em;height:6em;overflow:auto;position:relative";
     const text = child(this, "div", page);
     const [before, now] = [
       child(text, "span"),
       child(text, "mark", "background:#e69f0099;color:inherit"),
     ];
-    const chart = child(this, runtime.tag);
+    const chart = child(this, tag);
+    chart.dataset.llmprof = tag;
+    chart.append(picture);
 
     const show = () => {
       const at = slider.valueAsNumber - 1;
       before.textContent = words.slice(0, at).join("");
       now.textContent = words[at].replaceAll("\n", "↵\n");
-      text.scrollTop = now.offsetTop - 48;
+      text.scrollTop = now.offsetTop - text.clientHeight / 2;
       for (const [tile, values] of tiles) tile.textContent = values[at];
-      chart.show(veiled(frame, t_s[at]));
+      fade(picture, t_s[at] / frame.end_s);
+      chart.show?.(veiled(frame, t_s[at]));
     };
     const pause = () => {
       clearInterval(this.#timer);
@@ -91,6 +101,8 @@ export class Replay extends HTMLElement {
       play.textContent = "Pause";
       this.#timer = setInterval(advance, 200);
     };
+    show();
+    await customElements.whenDefined(tag);
     show();
   }
 }

@@ -1,55 +1,84 @@
-import { install } from "./loader.js";
+// The script of display/widget.py. The kernel may answer nothing while a cell runs.
+import { LiveRun } from "./live.js";
+import { install, isInstalled } from "./loader.js";
 
-// The live widget. The kernel may answer nothing while a cell runs, so it pushes whole frames.
-export default () => {
-  let runtime, frame, heading, card, prewarm, shown;
-  const views = new Set();
+/** The tab's store, in which the runtime outlasts a reload. A frame or a full one may refuse. */
+function stored(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return undefined;
+  }
+}
 
-  // At the end the card replaces this widget, except on a page that was reloaded meanwhile.
-  async function finish(model) {
-    if (runtime) await install(runtime);
-    if (shown) await new Promise((wake) => setTimeout(wake, 500));
-    model.send({ closed: ![...views].some(({ el }) => el.isConnected) });
-    if (runtime && (shown || prewarm)) customElements.get(runtime.tag).prewarm?.(prewarm?.panels);
+function connect(model, state) {
+  const tag = model.get("tag");
+  const run = model.get("run") ? LiveRun.of(model.get("run"), tag) : undefined;
+
+  function take(runtime) {
+    if (runtime.keep) stored((store) => store.setItem(tag, runtime.packed));
+    install(runtime);
   }
 
+  /** Find the runtime here, or else ask for it. */
+  function need() {
+    if (isInstalled(tag)) return;
+    const packed = model.get("packed") || stored((store) => store.getItem(tag));
+    if (packed) install({ tag, packed });
+    else if (!state.asked) model.send({ missing: true });
+    state.asked = true;
+  }
+
+  // The card replaces the live output, except on a page that was reloaded meanwhile.
+  async function finish({ prewarm, run_goes_on }) {
+    state.done = true;
+    if (run_goes_on) return model.send({ installed: isInstalled(tag) });
+    run?.end();
+    need();
+    if (run) await new Promise((wake) => setTimeout(wake, 500));
+    const left = run?.elements.some((element) => element.isConnected) ?? false;
+    model.send({ wants_card: left, installed: isInstalled(tag) });
+    if (run || prewarm) (await customElements.whenDefined(tag)).prewarm(prewarm?.panels);
+  }
+
+  function replaceWith(card) {
+    for (const element of run.elements) {
+      element.className = "";
+      element.innerHTML = card;
+    }
+  }
+
+  model.on("msg:custom", ({ runtime, card, done, ...news }) => {
+    if (runtime) take(runtime);
+    if (card) replaceWith(card);
+    if (done) finish(news);
+    if (news.frame) need();
+    if (news.head || news.frame) run.show(news);
+  });
+  // Jupyter's widget manager says this when the kernel dies or restarts.
+  model.on("comm_live_update", () => state.done || run?.lose("stopped"));
+  return { run, need };
+}
+
+export default () => {
+  let link;
   return {
-    // Messages can come before any view exists, so they are kept here.
+    // Messages can come before any view exists, and a carrier never has one.
     initialize({ model }) {
-      model.on("msg:custom", (message) => {
-        runtime = message.runtime ?? runtime;
-        frame = message.frame ?? frame;
-        heading = message.head ?? heading;
-        card = message.card ?? card;
-        prewarm = message.prewarm ?? prewarm;
-        if (message.done) finish(model);
-        else for (const { draw } of views) draw();
-      });
+      link = connect(model, {});
     },
     render({ model, el }) {
-      const head = document.createElement("div");
-      head.innerHTML = model.get("head");
-      el.classList.add("llmprof-live");
-      el.append(head);
-      let chart;
-      const draw = async () => {
-        if (heading) head.innerHTML = heading;
-        if (!runtime || !(frame || card)) return;
-        await install(runtime);
-        if (card) {
-          el.classList.remove("llmprof-live");
-          el.innerHTML = card;
-          return;
-        }
-        chart ??= el.appendChild(document.createElement(runtime.tag));
-        chart.show(frame);
-      };
-      const view = { el, draw };
-      views.add(view);
-      shown = true;
-      draw();
-      setTimeout(() => runtime || model.send({ closed: false }), 500);
-      return () => views.delete(view);
+      const { run, need } = link;
+      need();
+      if (!run) {
+        const timer = setInterval(() => model.get("polling") && model.send({ poll: true }), 1000);
+        return () => clearInterval(timer);
+      }
+      el.innerHTML = model.get("html");
+      const view = el.querySelector(".llmprof-live");
+      run.views.add(view);
+      run.show({});
+      return () => run.views.delete(view);
     },
   };
 };
