@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from llmprof_magic.collect.limits import Limits
+from llmprof_magic.collect.overhead import StopSignal
 from llmprof_magic.collect.window import Gauges
 from llmprof_magic.data.recording import Gpu, Measurements
 from llmprof_magic.options import SamplingOptions
@@ -22,7 +23,7 @@ class Context:
     """Tells every collector that a span begins or ends."""
     started: threading.Event = field(default_factory=threading.Event)
     """Set when the window has opened, or is no longer going to."""
-    stopping: threading.Event = field(default_factory=threading.Event)
+    stopping: StopSignal = field(default_factory=StopSignal)
     """Set as the window closes: a thread's next reading is its last."""
     gpus: list[Gpu] = field(default_factory=list)
     """The watched GPUs, which the GPU sensor lists here for those that name them."""

@@ -34,7 +34,29 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def run_periodically(stop: threading.Event, first_s: float, task: Callable[[], float]) -> None:
+class StopSignal:
+    """A `threading.Event` that is set once. Waiting for it runs less Python, and so costs less."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            self._unset.release()
+
+    def wait(self, seconds: float) -> bool:
+        if self._unset.acquire(timeout=seconds):
+            self._unset.release()  # For the next thread that waits.
+        return self._is_set
+
+
+def run_periodically(stop: StopSignal, first_s: float, task: Callable[[], float]) -> None:
     """Call `task` after `first_s`, then after as many seconds as it returns, all as overhead."""
     thread = threading.get_ident()
     earlier_s = _spent_s.get(thread, 0.0) - time.thread_time()

@@ -84,7 +84,7 @@ class Sampler(Collector):
 
     def _read(self, sensor: Sensor) -> list[Reading]:
         try:
-            return list(sensor.decode(sensor.sample()))
+            return [] if (sample := sensor.sample()) is None else list(sensor.decode(sample))
         except Exception as error:
             self._report(sensor, error)
             return []
@@ -176,7 +176,8 @@ class HostSampler(Sampler):
         for sensor, every in self._schedule:
             if self._ticks % every == 0:
                 try:
-                    self._undecoded.append((sensor, sensor.sample()))
+                    if (sample := sensor.sample()) is not None:
+                        self._undecoded.append((sensor, sample))
                 except Exception as error:
                     self._report(sensor, error)
         if len(self._undecoded) >= _MAX_UNDECODED:

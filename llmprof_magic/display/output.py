@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # The browser is the profiler's largest cost, so redraws are rationed: none for a short cell,
 # and fewer when the cores that the browser may share are busy.
-FIRST_REDRAW_S = 0.4
+FIRST_REDRAW_S = 0.5
 LIVE_POINTS = 500
 _REDRAW_S = 0.25
 _BUSY_FIRST_S, _BUSY_REDRAW_S = 2.0, (3.0, 5.0)

@@ -1,4 +1,4 @@
-"""How soon a profiled cell starts on a real kernel, and what an empty one costs beside `%%memit`."""
+"""How soon a profiled cell starts in a kernel, and what an empty one costs beside `%%memit`."""
 
 import statistics
 import tempfile
@@ -17,7 +17,7 @@ CELLS = {
 
 
 def first_cell_ms(folder, magic):
-    """In a new kernel with a model: loading the extension, and the wait for the next cell's body."""
+    """In a new kernel with a model: loading the extension, and the wait for the next body."""
     with Kernel(folder) as kernel:
         kernel.ok("import time\nfrom support.models import tiny\ntiny()")
         start = time.time()
@@ -30,9 +30,11 @@ def first_cell_ms(folder, magic):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         for magic in ("", "%%llmprof\n", "%%llmprof --repeat 1\n"):
-            loading, waits = zip(*(first_cell_ms(Path(folder), magic) for _ in range(3)), strict=True)
+            loading, waits = zip(
+                *(first_cell_ms(Path(folder), magic) for _ in range(3)), strict=True
+            )
             print(
-                f"First cell, {magic.strip() or 'plain'}: its body starts after {max(waits):.0f} ms "
+                f"First cell, {magic.strip() or 'plain'}: it starts after {max(waits):.0f} ms "
                 f"at most; %load_ext took {statistics.median(loading):.0f} ms"
             )
     taken_ms = {name: [] for name in CELLS}

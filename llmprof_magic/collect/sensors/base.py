@@ -59,7 +59,10 @@ class Sensor:
         raise NotImplementedError
 
     def sample(self) -> Any:
-        """Do the part of a reading that must be on time. Override it with `decode`, for `read`."""
+        """Do the part of a reading that must be on time, or return None if there is none.
+
+        Override it together with `decode`, in place of `read`.
+        """
         return list(self.read())
 
     def decode(self, sample: Any) -> Iterable[Reading]:

@@ -17,7 +17,7 @@ _Times = dict[int, tuple[float, float]]
 
 class CoresSensor(Sensor):
     title = "system"
-    min_interval_s = 0.2
+    min_interval_s = 0.4
 
     def open(self) -> None:
         self._stat = KernelFile.find("proc/stat", holding=b"cpu0")

@@ -14,8 +14,8 @@ class TorchSensor(Sensor):
     def open(self) -> None:
         self._names: dict[int, str] = {}
 
-    def sample(self) -> list[Reading]:
-        return list(self.read()) if torch_cuda.running() else []
+    def sample(self) -> list[Reading] | None:
+        return list(self.read()) if torch_cuda.running() else None
 
     def read(self) -> Iterator[Reading]:
         for index, allocator in self.context.gauges.read_torch().items():
