@@ -98,7 +98,7 @@ class Journal:
         self._parts.append(_Part(snapshot, position))
         self._count += 1
         if self._result and not self._parts[1:]:  # Or a death now would be blamed on the last.
-            self.write()
+            self._write_at_once()
 
     def end_result(self, *, interrupted: bool = False) -> None:
         """Say that the parts so far make a whole result, and write it at once."""
@@ -106,8 +106,14 @@ class Journal:
             part.end()
         if self._parts:
             ending = {"result": self._result, "ended": "interrupted" if interrupted else "finished"}
-            self.write(_ENCODER.encode(ending) + b"\n")
+            self._write_at_once(_ENCODER.encode(ending) + b"\n")
         self._result += 1
+
+    def _write_at_once(self, last_line: bytes = b"") -> None:
+        try:
+            self.write(last_line)
+        except Exception as error:
+            faults.report("Writing the journal", error)
 
     def due_in_s(self) -> float:
         return max(self._due - time.monotonic(), 0.0)
@@ -128,8 +134,6 @@ class Journal:
         except OSError as error:
             faults.logger.info("This run has no crash journal: %s", error)
             self._closed = True
-        except Exception as error:  # The cell may be half way through an import, or out of memory.
-            faults.report("Writing the journal", error)
         finally:
             self._writing.release()
             if self._closed:

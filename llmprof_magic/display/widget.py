@@ -60,7 +60,7 @@ class Link(anywidget.AnyWidget):
         """Say that nothing more will come, and close when the page has heard."""
         self._card, self.packed = card, ""
         _lingering.append(self)
-        for earlier in _lingering[:-_MOST_LINGERING]:
+        for earlier in _lingering[: -_MOST_LINGERING if current_page().exists else -1]:
             earlier.close()
         self.send({"done": True, **last})
 

@@ -25,7 +25,7 @@ def layout_of(grid: PlotGrid) -> models.Column:
     rows: list[Any]
     if grid.timeline:
         end_s = max((plot.x.high for plot in grid.plots), default=1)
-        x_range = models.Range1d(start=0, end=end_s, bounds=(0, end_s))
+        x_range = _time_range(start=0, end=end_s, bounds=(0, end_s))
         rows = [_figure(plot, x_range) for plot in grid.plots]
         for figure, plot in zip(rows, grid.plots, strict=True):
             figure.name = plot.key
@@ -46,8 +46,18 @@ def document_of(grid: PlotGrid) -> dict[str, Any]:
 @functools.cache
 def template() -> dict[str, Any]:
     """Return an empty panel of a timeline, of which the browser patches a copy for each."""
-    x_range = models.Range1d(start=0, end=1, name="x_range")
+    x_range = _time_range(start=0, end=1, name="x_range")
     return dict(json_item(_figure(Plot("-", Axis(0, 1), Axis(0, 1)), x_range), theme=None))
+
+
+def _time_range(**properties: Any) -> models.Range1d:
+    """Return a range that has the bands named afresh when it moves."""
+    time_range = models.Range1d(**properties)
+    # They are found by name. As arguments, they would become parts of every figure on the range.
+    code = js.function_body("axis.js", "renameBands(cb_obj.document)")
+    for edge in ("start", "end"):
+        time_range.js_on_change(edge, models.CustomJS(code=code))
+    return time_range
 
 
 def _text_style(prefix: str, size_px: int) -> dict[str, Any]:
@@ -205,9 +215,6 @@ def _add_band_names(figure: Any, bands: models.ColumnDataSource) -> None:
     )
     words.text = computed("text", js.function_body("axis.js", names))
     figure.add_glyph(bands, words)
-    again = models.CustomJS(args=args, code="if (!title.visible) bands.change.emit()")
-    for edge in ("start", "end"):
-        figure.x_range.js_on_change(edge, again)
 
 
 def _add_zoom(figure: Any) -> None:

@@ -54,7 +54,8 @@ def picture_file(card: Card, grid: PlotGrid, image_format: str) -> bytes:
         layout.add_head(card)
         layout.add_plots(grid)
         layout.add_table(card.table_below)
-        layout.add_notes([*sentences(card), grid.caption])
+        lacking = card.unmeasured.summary if card.unmeasured else ""
+        layout.add_notes([*sentences(card), grid.caption, lacking])
         content = io.BytesIO()
         layout.finish().savefig(content, format=image_format, dpi=144, facecolor="white")
     return content.getvalue()

@@ -9,14 +9,16 @@ def text_of(card: Card) -> str:
     lines = [f"{t.title:<{width}}  {t.value:>9}  {t.detail}".rstrip() for t in card.tiles]
     lines += [*card.chart_in_words, *table_lines(card.table_above), *table_lines(card.table_below)]
     heading = " | ".join(filter(None, [card.title, card.state, card.subtitle]))
-    lines = [heading, *(f"  {line}" for line in lines + sentences(card))]
+    lines += sentences(card)
+    if card.unmeasured:  # Text cannot unfold.
+        lines.append(" ".join(card.unmeasured.reasons))
+    lines = [heading, *(f"  {line}" for line in lines)]
     return "\n".join(printable(line, 600) for line in lines)
 
 
 def sentences(card: Card) -> list[str]:
     memory = [str(card.memory)] if card.memory else []
-    lacking = [f"{card.unmeasured.summary}; the notes say why."] if card.unmeasured else []
-    return [*card.findings, *memory, *card.notes_above, *card.notes_below, *lacking]
+    return [*card.findings, *memory, *card.notes_above, *card.notes_below]
 
 
 def table_lines(table: Table | None) -> list[str]:

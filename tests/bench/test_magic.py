@@ -13,7 +13,7 @@ def test_repeats_run_in_the_namespace_and_show_the_last_value_once(kernel):
 
 
 @pytest.mark.timing
-def test_the_chart_catches_up_between_runs_and_the_pauses_are_not_measured(kernel):
+def test_the_chart_is_sent_between_runs_and_nothing_waits_for_it(kernel):
     kernel.ok("edges = []")
     cell = kernel.ok(
         "%%llmprof run --repeat 7\nstart = time.time()\ntime.sleep(0.7)\n"
@@ -26,7 +26,8 @@ def test_the_chart_catches_up_between_runs_and_the_pauses_are_not_measured(kerne
     drawn = [datetime.timestamp(message["header"]["date"]) for message in sent["frame"]]
     assert len(drawn) == 2
     for start, end in kernel.value("edges"):
-        assert not any(start - 0.25 < moment < end for moment in drawn)
+        assert not any(start < moment < end for moment in drawn)
+    assert kernel.value("edges[-1][1] - edges[0][0]") == pytest.approx(4.9, abs=0.4)
     assert any("run 5 of 7 · about 3 s left" in str(message) for message in sent["head"])
     assert kernel.value("run.summary['wall_s']") == pytest.approx(4.9, abs=0.1)
 

@@ -38,7 +38,7 @@ def test_all_that_is_missing_takes_one_line():
     with Profiler(gpus=[]) as profiler:
         pass
     (line,) = [line for line in repr(profiler.result).splitlines() if "No " in line]
-    assert re.search("No VRAM, GPU power, GPU utilisation.* or token readings", line)
+    assert re.search("No VRAM, GPU power or GPU utilisation: .* No tokens: ", line)
 
 
 def test_an_engine_without_hooks_is_named_until_its_tokens_are_passed_through_stream(monkeypatch):

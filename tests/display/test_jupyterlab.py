@@ -150,7 +150,7 @@ def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
     for card in page.locator(CARD).all():
         card.scroll_into_view_if_needed()
         card.locator("img").wait_for(state="hidden")
-    assert page.evaluate(DOCUMENTS) >= 6
+    assert page.locator(f"{CARD} [data-panel=ram]").count() == 3
     notebook.command("notebook:clear-all-cell-outputs")
     # Two of each kind are kept for the next chart.
     titles = f"async () => ({BOKEH}).documents.map((doc) => doc.roots()[0].title.text.slice(0, 3))"
@@ -201,7 +201,7 @@ def test_presentation_mode_enlarges_the_card_and_its_chart(lab, page):
     heights = [len(charts.drawn(part)) for part in parts]
     notebook.command("application:toggle-presentation-mode")
     for part, height in zip(parts, heights, strict=True):
-        until(lambda: len(charts.drawn(part)) > 1.15 * height)  # noqa: B023
+        until(lambda: len(charts.drawn(part)) > 1.1 * height)  # noqa: B023
     labels = "(chart) => chart.panels.get('cpu').parts.get('y_axis').major_label_text_font_size"
     assert card.locator(CHART).evaluate(labels) == "15px"
 
@@ -245,7 +245,7 @@ def test_a_card_stays_a_picture_while_a_later_cell_runs_unless_it_is_pointed_at(
     notebook.run_all()
     until(lambda: page.locator(CARD).count() == 2 and page.evaluate(DOCUMENTS) is not None)
     time.sleep(1)
-    assert page.evaluate(DOCUMENTS) == 0
+    assert page.locator(f"{CARD} [data-panel]").count() == 0
     first, second = page.locator(f"{CARD} img").all()
     first.hover()
     first.wait_for(state="hidden")

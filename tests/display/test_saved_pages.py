@@ -73,7 +73,7 @@ def test_a_zoom_begins_and_ends_at_the_times_that_were_pointed_at(page, saved):
 
 def test_a_band_keeps_its_name_and_ticks_turn_to_milliseconds_when_zoomed(page, tmp_path):
     chart = opened(page, noisy_profile(samples=21, gpus=0, spans=2, label="step"), tmp_path)
-    assert {"step 0", "step 1", "0.5 s", "2 s"} <= words_painted(chart)
+    assert {"step 0", "step 1", "0.6 s", "2 s"} <= words_painted(chart)
     charts.drag(chart.locator("[data-panel=cpu]"), 0.15, 0.35)
     zoomed = words_painted(chart)
     assert {"step 0", "400 ms"} <= zoomed

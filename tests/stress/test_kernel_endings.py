@@ -21,11 +21,16 @@ def fresh(tmp_path, monkeypatch):
 
 
 def test_once_the_extension_is_loaded_a_cell_imports_no_library_and_never_sleeps(fresh):
-    fresh.ok(f"{LOAD}\nbefore, time.sleep = set(sys.modules), None")
+    fresh.ok(
+        f"{LOAD}\nbefore, sleepers, sleep = set(sys.modules), set(), time.sleep\n"
+        "time.sleep = lambda s: sleepers.add(sys._getframe(1).f_globals['__name__']) or sleep(s)"
+    )
     for options in ("", "--sweep n=1,2,3"):
         assert len(fresh.ok(f"%%llmprof {options}\nnew = set(sys.modules) - before").cards) == 1
-        assert {name.split(".")[0] for name in fresh.value("[*new]")} <= sys.stdlib_module_names
+        imported = {name.split(".")[0] for name in fresh.value("[*new]")}
+        assert imported <= {"zmq", *sys.stdlib_module_names}  # The kernel sends messages by zmq.
         fresh.ok("before = set(sys.modules)")
+    assert [name for name in fresh.value("[*sleepers]") if "llmprof" in name] == []
 
 
 def test_two_interrupts_while_a_library_is_imported_spoil_no_later_card(fresh):

@@ -21,7 +21,8 @@ def pixels(element):
 
 def drawn(element):
     """Its pixels once they have settled, with the pointer away."""
-    element.page.mouse.move(0, 0)
+    box = element.bounding_box()
+    element.page.mouse.move(box["x"] - 3, box["y"] + 3)  # A frame sees no jump out of it.
     before = pixels(element)
     while not alike(before, before := pixels(element)):
         time.sleep(0.1)
@@ -59,7 +60,7 @@ def drag(panel, start, end, pause_s=0):
 
 def tooltip(panel, share):
     panel.page.mouse.move(*point_in(panel, share), steps=3)
-    return panel.locator("xpath=/*").locator(".bk-tooltip-content:visible").inner_text()
+    return panel.locator("xpath=ancestor::body").locator(".bk-tooltip-content:visible").inner_text()
 
 
 def check_each_panel(chart):

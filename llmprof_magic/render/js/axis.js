@@ -18,3 +18,7 @@ export function bandNames({ start_s, end_s, bottom, name, text }, range, letters
     return whole.length <= room ? whole : `${whole.slice(0, room - 1)}…`;
   });
 }
+
+export function renameBands(doc) {
+  for (const model of doc?.all_models ?? []) if (model.name === "bands") model.change.emit();
+}
