@@ -18,6 +18,7 @@ from llmprof_magic.ipython import workbench
 from llmprof_magic.profile import Profile
 from llmprof_magic.profiler import Profiler
 from llmprof_magic.results import history, load, recover
+from llmprof_magic.trace_profile import read_trace
 from llmprof_magic.version import __version__
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "compare_models",
     "history",
     "load",
+    "read_trace",
     "recover",
     "span",
     "stream",

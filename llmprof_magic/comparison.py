@@ -20,6 +20,7 @@ from llmprof_magic.render import formats
 from llmprof_magic.render.comparison_report import ComparisonReport
 from llmprof_magic.render.report import Report
 from llmprof_magic.render.text import text_of
+from llmprof_magic.trace_profile import TraceProfile
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,6 +66,11 @@ class Comparison:
     def table(self) -> pd.DataFrame:
         """A row per label: its figures, its ratio to the baseline, and the verdict."""
         return tables.comparison(self._analysis)
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """The seconds of each layer in a step, with a column for each row. It needs `--deep`."""
+        return tables.compared_layers({row.label: row.recording for row in self._data.rows})
 
     @property
     def notes(self) -> list[str]:
@@ -130,7 +136,7 @@ def _told_apart(row: Row, namesakes: Sequence[Row]) -> str:
     return f"{row.label} ({', '.join(differing)})" if differing else row.label
 
 
-def report_of(result: Profile | Comparison) -> Report:
+def report_of(result: Profile | Comparison | TraceProfile) -> Report:
     return result._report()
 
 

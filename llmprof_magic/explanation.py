@@ -5,14 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from llmprof_magic.analysis.layers import typical_steps
 from llmprof_magic.analysis.roofline import Roofline, RooflinePoint, roofline_of, workload_of
 from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.analysis.step_verdict import main_step, verdict_on_step
 from llmprof_magic.collect.calibration import calibrate_for
 from llmprof_magic.data.model_info import Calibration
 from llmprof_magic.display.output import interactive
 from llmprof_magic.display.page import notebook_shell
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.render import roofline as view
+from llmprof_magic.render.layers import largest_layers
+from llmprof_magic.render.report import Table
 from llmprof_magic.render.text import table_lines
 
 if TYPE_CHECKING:
@@ -36,6 +40,12 @@ class Explanation:
     calibration: Calibration | None = None
     notes: tuple[str, ...] = ()
     _placed: tuple[RooflinePoint, ...] = ()  # Pickles have it under this name.
+    _largest: tuple[tuple[str, ...], ...] = ()
+    """The header and rows of the table of a traced step's largest layers."""
+
+    @property
+    def _layers(self) -> Table | None:
+        return Table.of(self._largest[0], self._largest[1:], words=2) if self._largest else None
 
     @property
     def _roofline(self) -> Roofline | None:
@@ -60,12 +70,14 @@ class Explanation:
 
     def __repr__(self) -> str:
         table = view.table_of(self._roofline) if self._roofline else None
-        return "\n".join([self.verdict, *table_lines(table), *self.notes])
+        return "\n".join(
+            [self.verdict, *table_lines(table), *table_lines(self._layers), *self.notes]
+        )
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         if not (self._roofline and notebook_shell()):
             return {"text/plain": repr(self)}
-        markup = interactive(str(view.html_of(self._roofline, 1.5)))
+        markup = interactive(str(view.html_of(self._roofline, 1.5, self.verdict, self._layers)))
         return {"text/html": markup, "text/plain": repr(self)}
 
 
@@ -79,7 +91,16 @@ def explain(analysis: Analysis) -> Explanation:
             recording.calibration = calibrate_for(recording, model.device or "", model.dtype or "")
         roofline = roofline_of(workload, recording.calibration)
     except LLMProfError as reason:
-        return Explanation(f"There is no roofline for this run: {reason}.")
+        step = main_step(analysis)
+        detail = f" {verdict_on_step(analysis, step)}" if step else ""
+        return Explanation(f"There is no roofline for this run: {reason}.{detail}".strip())
     main = roofline.main
     figures = (main.bound, main.mbu_pct, main.mfu_pct, main.best_tokens_per_s)
-    return Explanation(roofline.verdict, *figures, roofline.roof, roofline.notes, roofline.points)
+    verdict = roofline.verdict
+    if step := main_step(analysis, main.name):
+        verdict += f" {verdict_on_step(analysis, step)}"
+    elif main.bound == "overhead":
+        verdict += " Run it again with --deep, to see which layers and operators take the rest."
+    table = largest_layers([s for s in typical_steps(recording) if step and s.model == step.model])
+    largest = tuple(tuple(map(str, row)) for row in table.rows) if table else ()
+    return Explanation(verdict, *figures, roofline.roof, roofline.notes, roofline.points, largest)

@@ -204,7 +204,10 @@ class SamplingOptions(Options):
         float,
     )
     keep_text: bool = option(
-        True, bool, "Keep no generated tokens. Prompts are never kept.", "--no-text"
+        True, bool, "Keep no generated tokens and no code. Prompts are never kept.", "--no-text"
+    )
+    deep: bool = option(
+        False, bool, "Also trace a few steps of each model, by layer and operator.", "--deep"
     )
     reset_peaks: bool = option(
         True,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.findings import Finding, findings
 from llmprof_magic.analysis.forecast import forecast
+from llmprof_magic.analysis.layers import typical_steps
 from llmprof_magic.analysis.memory import Breakdown, breakdown
 from llmprof_magic.analysis.notes import all_notes
 from llmprof_magic.analysis.run import Analysis
@@ -126,6 +127,22 @@ class Profile:
     def gpus(self) -> pd.DataFrame:
         """A row per watched GPU: its limits, peaks, energy and throttling."""
         return tables.gpus(self._analysis)
+
+    @property
+    def lines(self) -> pd.DataFrame:
+        """A row per statement of the cell or script that ran: its time, memory, energy, tokens."""
+        return tables.lines(self._analysis)
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """With `--deep`, a row per phase and module: its time in a step, without its children."""
+        return tables.layers(self._recording)
+
+    @property
+    def operators(self) -> pd.DataFrame:
+        """With `--deep`, a row per phase and operator: its time in a step (a GPU's, if any)."""
+        steps = typical_steps(self._recording)
+        return tables.operators([row for step in steps for row in step.operators])
 
     @property
     def spans(self) -> pd.DataFrame:

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from llmprof_magic.collect import interrupts, overhead
+from llmprof_magic.collect.program import Program
 from llmprof_magic.collect.restarts import close_journal
 from llmprof_magic.collect.session import Session
 from llmprof_magic.comparison import report_of
@@ -20,6 +21,8 @@ from llmprof_magic.results import remember
 
 class Profiler:
     """Profile a `with` block, or what runs between `start()` and `stop()`."""
+
+    _program: Program | None = None
 
     @takes(SamplingOptions)
     def __init__(self, *, live: bool = False, **options: Any) -> None:
@@ -66,7 +69,9 @@ class Profiler:
                 with session.guard("Drawing the card"):
                     output.close(report_of(profile))
 
-        session = Session(self._settings, journal, on_open=show, on_stop=finish)
+        session = Session(
+            self._settings, journal, program=self._program, on_open=show, on_stop=finish
+        )
         try:
             with interrupts.deferred():
                 with overhead.charged(), session.guard("Preparing the display"):
@@ -102,3 +107,11 @@ class Profiler:
         __tracebackhide__ = True
         if self._session:  # The block may have called `stop`.
             self._session.__exit__(kind, error, traceback)
+
+
+class ProgramProfiler(Profiler):
+    """A profiler of code whose statements have markers, which therefore gets `lines`."""
+
+    def __init__(self, program: Program | None, options: SamplingOptions) -> None:
+        super().__init__(**vars(options))
+        self._program = program

@@ -8,6 +8,7 @@ from llmprof_magic.comparison import Comparison
 from llmprof_magic.data import recovery, storage
 from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.files import users_path
+from llmprof_magic.data.traces import TraceTotals
 from llmprof_magic.data.units import printable
 from llmprof_magic.display.output import html_of_cards, interactive
 from llmprof_magic.display.page import notebook_shell
@@ -15,6 +16,7 @@ from llmprof_magic.profile import Profile, recording_of
 from llmprof_magic.render import html
 from llmprof_magic.render.run_report import RunReport, started
 from llmprof_magic.render.text import text_of
+from llmprof_magic.trace_profile import TraceProfile
 
 _MOST_CARDS, _MOST_LINES = 3, 100
 
@@ -31,8 +33,10 @@ def history() -> list[Any]:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Open a `Profile` or `Comparison` that was saved as JSON. Any other file is a `FileError`."""
+    """Open a result that was saved as JSON. Any other file is a `FileError`."""
     saved = storage.read(users_path(path))
+    if isinstance(saved, TraceTotals):
+        return TraceProfile(saved)
     return Comparison(saved) if isinstance(saved, ComparisonData) else Profile(saved)
 
 

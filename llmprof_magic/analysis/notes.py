@@ -30,6 +30,7 @@ def all_notes(analysis: Analysis) -> list[Note]:
         *caveats(analysis),
         *_hardware_unknowns(analysis),
         *_token_unknowns(analysis),
+        *_detail_unknowns(analysis),
         *memory_unknowns(analysis),
     ]
 
@@ -60,6 +61,7 @@ def caveats(analysis: Analysis) -> list[Note]:
         *_unseen_engines(analysis.recording),
         *_token_caveats(analysis),
         *_output_caveats(analysis),
+        *_trace_caveats(analysis),
         *_stall_caveat(analysis.recording),
         *_gpu_caveats(analysis),
     ]
@@ -124,6 +126,37 @@ def _output_caveats(analysis: Analysis) -> Iterator[Note]:
             "engine_unwatched",
             "The engine was not watched, so its tokens have no energy. --pid adds a local server.",
         )
+
+
+def _trace_caveats(analysis: Analysis) -> Iterator[Note]:
+    recording, sentences = analysis.recording, []
+    if steps := sum(call.traced_steps for call in recording.calls):
+        alone = all(call.traced_steps for call in recording.calls)
+        sentences.append(
+            f"--deep slowed {counted(steps, 'step')}: TPOT and ITL leave them out, but "
+            f"{'TTFT, latency and throughput include' if alone else 'throughput includes'} them."
+        )
+    if traced := sum(passes.traced for passes in recording.passes):
+        alone = traced == analysis.summary["forward_calls"]
+        sentences.append(
+            f"--deep slowed {traced} of the forward passes, which their median "
+            f"{'includes' if alone else 'leaves out'}."
+        )
+    if sentences:
+        yield Note("traced", " ".join([*sentences, "The trace itself takes some RAM."]))
+    blind = {t.model for t in recording.traces for step in t.steps if not step.modules}
+    if blind:
+        message = f"Layers are unknown for the compiled steps of {listed(sorted(blind))}."
+        yield Note("no_layers", message)
+
+
+def _detail_unknowns(analysis: Analysis) -> Iterator[Note]:
+    if not analysis.recording.visits:
+        message = "Lines are timed in a cell or under llmprof run, and without --threads."
+        yield Note("no_lines", message)
+    if analysis.summary["gpu_busy_pct"] is None:
+        message = "A GPU's work in a step needs --deep, and five or more steps of generate on CUDA."
+        yield Note("no_gpu_busy_pct", message)
 
 
 def _stall_caveat(recording: Recording) -> Iterator[Note]:
@@ -205,7 +238,10 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
             message = "Prompt tokens are unknown: an input was not text, or no count was given."
             yield Note("no_prompt_tokens", message)
         if summary["tpot_s"] is None:
-            yield Note("no_tpot_s", "TPOT and ITL need a request with at least two tokens.")
+            yield Note(
+                "no_tpot_s",
+                "TPOT and ITL need a request with at least two tokens, or five with --deep.",
+            )
         if summary["latency_p95_s"] is None:
             message = f"The tails of TTFT and latency need {FEWEST_FOR_TAILS} finished requests."
             yield Note("no_latency_p95_s", message)

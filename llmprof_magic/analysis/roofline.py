@@ -1,6 +1,5 @@
 """What bounds a generation: reading memory, arithmetic, or neither."""
 
-import itertools
 import statistics
 from collections import defaultdict
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from llmprof_magic.analysis import sizes
 from llmprof_magic.analysis.intervals import covered_s
 from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.analysis.tokens import gaps_s
 from llmprof_magic.data.inference import Call
 from llmprof_magic.data.model_info import Architecture, Calibration, Model
 from llmprof_magic.data.units import show
@@ -143,8 +143,8 @@ def _works(shape: Architecture, call: Call) -> list[Work]:
 
     fed = max(width - max(request.cached_tokens for request in call.requests), 1)
     works = [step("prefill", fed, 1, ends_s[0], ends_s[0])]
-    if len(ends_s) > 1:
-        gap_s = statistics.median(b - a for a, b in itertools.pairwise(ends_s))
+    if len(gaps := gaps_s(call)):
+        gap_s = statistics.median(gaps.tolist())
         works.append(step("decode", 1, 1 + (new + 1) // 2, gap_s, ends_s[-1] - ends_s[0]))
     return [work for work in works if work.duration_s > 0]
 
@@ -188,7 +188,7 @@ def _verdict_on(phase: RooflinePoint) -> str:
     evidence = {
         "memory": f"reading the weights and the cache takes {mbu}",
         "compute": f"it uses {mfu} that this device can do",
-        "overhead": f"it uses {mbu} and {mfu}; the rest is Python, slow kernels or other work",
+        "overhead": f"it uses {mbu} and {mfu}",
     }[phase.bound]
     return f"{phase.name.capitalize()} is bound by {phase.bound}: {evidence} ({pace})."
 

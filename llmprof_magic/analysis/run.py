@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from llmprof_magic.analysis.gpu import GpuReadings, GpuTotals
+from llmprof_magic.analysis.gpu_steps import step_metrics
 from llmprof_magic.analysis.intervals import Columns, Interval, Intervals, covered_s, phases_of
 from llmprof_magic.analysis.series import Series
 from llmprof_magic.analysis.tokens import Tokens
@@ -112,6 +113,7 @@ class Analysis:
             "overhead_cpu_s": recording.counters.overhead_cpu_s,
             **self._over_the_run,
             **self.token_metrics(self.tokens),
+            **step_metrics(recording),
             "load_s": load_s or None,
         }
 

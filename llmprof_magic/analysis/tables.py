@@ -8,6 +8,13 @@ import numpy as np
 
 from llmprof_magic.analysis.compare import RATIO_KEYS, ComparisonAnalysis
 from llmprof_magic.analysis.gpu import GpuReadings
+from llmprof_magic.analysis.layers import (
+    LAYER_KEYS,
+    OPERATOR_KEYS,
+    layers_side_by_side,
+    typical_steps,
+)
+from llmprof_magic.analysis.lines import LINE_KEYS, line_rows
 from llmprof_magic.analysis.repeats import RUN_KEYS, run_rows
 from llmprof_magic.analysis.run import REQUEST_KEYS, Analysis
 from llmprof_magic.analysis.series import nearest, power_estimate
@@ -18,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FIRST = ["cpu_pct", "ram_bytes", "system_cpu_pct", "system_ram_bytes"]
-_STEP_KEYS = ["call", "phase", "start_s", "duration_s", "tokens", "output_tokens"]
+_STEP_KEYS = ["call", "phase", "start_s", "duration_s", "tokens", "output_tokens", "traced"]
 
 
 def samples(recording: Recording) -> pd.DataFrame:
@@ -53,6 +60,27 @@ def phases(analysis: Analysis) -> pd.DataFrame:
     return _table(analysis.phase_rows, ["name", "duration_s", *analysis.hardware_keys])
 
 
+def lines(analysis: Analysis) -> pd.DataFrame:
+    return _with_counts(_table(line_rows(analysis), list(LINE_KEYS)))
+
+
+def layers(recording: Recording) -> pd.DataFrame:
+    rows = [row for step in typical_steps(recording) for row in step.layers]
+    return _table(rows, list(LAYER_KEYS))
+
+
+def operators(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    return _table(rows, list(OPERATOR_KEYS))
+
+
+def compared_layers(recordings: dict[str, Recording]) -> pd.DataFrame:
+    import pandas as pd
+
+    found = layers_side_by_side(recordings)
+    index = pd.MultiIndex.from_tuples(found, names=["phase", "module"])
+    return pd.DataFrame(list(found.values()), index, list(recordings), dtype=float)
+
+
 def requests(analysis: Analysis) -> pd.DataFrame:
     return _with_counts(_table(analysis.request_rows, list(REQUEST_KEYS)))
 
@@ -74,7 +102,7 @@ def steps(analysis: Analysis) -> pd.DataFrame:
     blocks = list(analysis.tokens.step_blocks())
     columns = {k: np.concatenate([b[k] for b in blocks] or [np.empty(0)]) for k in _STEP_KEYS}
     table = _table(columns, _STEP_KEYS).sort_values("start_s", kind="stable", ignore_index=True)
-    return _with_counts(table)
+    return _with_counts(table).astype({"traced": bool})
 
 
 def _with_counts(table: pd.DataFrame) -> pd.DataFrame:

@@ -34,8 +34,15 @@ def timed(call: Call, request: Request) -> TimedRequest:
         return TimedRequest(call, request, latency_s=call.duration_s if done else None)
     # No beam is known to be the answer before the search has ended.
     last = -1 if call.method == "beam" else bisect.bisect_left(call.step_lengths, count)
-    tpot_s = (ends_s[last] - ends_s[0]) / (count - 1) if count > 1 else None
+    first = max(call.traced_steps - 1, 0)
+    later = count - (call.step_lengths[first] if first else 1)
+    tpot_s = (ends_s[last] - ends_s[first]) / later if later > 0 else None
     return TimedRequest(call, request, ends_s[0], tpot_s, ends_s[last])
+
+
+def gaps_s(call: Call) -> Floats:
+    """Return the length of each decoding step that was not traced."""
+    return np.diff(call.step_ends_s[max(call.traced_steps - 1, 0) :])
 
 
 def gained(call: Call) -> Floats:
@@ -88,7 +95,9 @@ class Tokens:
         forward_calls = sum(len(passes.tokens) for passes in self.passes)
         if not self.calls and not forward_calls:
             return {}
-        durations_s = (d for p in self.passes if p.timing != "launch" for d in p.duration_s)
+        timed = [passes for passes in self.passes if passes.timing != "launch"]
+        untraced_s = [d for p in timed for d in p.duration_s[p.traced :]]
+        durations_s = untraced_s or [d for p in timed for d in p.duration_s]
         return {
             "requests": len(self.requests),
             "forward_calls": forward_calls,
@@ -100,10 +109,12 @@ class Tokens:
         finished, busy_s = self.finished, covered_s(self.busy)
         # An interrupted generation had a real first token and pace, but has no latency.
         paced = finished or self.requests
+        untraced = [row for row in paced if not row.call.traced_steps] or paced
+        whole = untraced if finished else []
         stepped = list({id(r.call): r.call for r in self.requests if r.ttft_s is not None}.values())
         read = [call for call in stepped if prefilled(call) is not None]
         prefill_s = covered_s(Interval(c.start_s, c.start_s + c.step_ends_s[0]) for c in read)
-        gaps_s = np.concatenate([[], *(np.diff(call.step_ends_s) for call in stepped)])
+        gaps = np.concatenate([[], *map(gaps_s, stepped)])
         answered = [row for row in self.requests if row.call.status in ("ok", "retried")]
         output_tokens = sum(row.request.output_tokens for row in self.requests)
         prompts = [row.request.prompt_tokens for row in self.requests if row.request.output_tokens]
@@ -111,14 +122,14 @@ class Tokens:
         return {
             "prompt_tokens": total(prompts),
             "output_tokens": None if uncounted else output_tokens,
-            "ttft_s": _percentile((row.ttft_s for row in paced), 50),
+            "ttft_s": _percentile((row.ttft_s for row in untraced), 50),
             "tpot_s": _percentile((row.tpot_s for row in paced), 50),
-            "latency_s": _percentile((row.latency_s for row in finished), 50),
-            "ttft_p95_s": _percentile((row.ttft_s for row in finished), 95, FEWEST_FOR_TAILS),
-            "latency_p95_s": _percentile((r.latency_s for r in finished), 95, FEWEST_FOR_TAILS),
+            "latency_s": _percentile((row.latency_s for row in whole), 50),
+            "ttft_p95_s": _percentile((row.ttft_s for row in whole), 95, FEWEST_FOR_TAILS),
+            "latency_p95_s": _percentile((row.latency_s for row in whole), 95, FEWEST_FOR_TAILS),
             "prefill_tokens_per_s": _rate(total(map(prefilled, read)), prefill_s),
-            "itl_p50_s": float(np.median(gaps_s)) if len(gaps_s) else None,
-            "itl_p95_s": float(np.percentile(gaps_s, 95)) if len(gaps_s) else None,
+            "itl_p50_s": float(np.median(gaps)) if len(gaps) else None,
+            "itl_p95_s": float(np.percentile(gaps, 95)) if len(gaps) else None,
             "output_tokens_per_s": None if uncounted else _rate(output_tokens, busy_s),
             "requests_per_s": _rate(len(answered), busy_s),
         }
@@ -142,6 +153,7 @@ class Tokens:
                     "duration_s": np.diff(edges_s),
                     "tokens": np.concatenate([[np.nan if prompt is None else prompt], new[1:]]),
                     "output_tokens": new,
+                    "traced": np.arange(count) < call.traced_steps,
                 }
         first = len(self.calls)
         for passes in self.passes:
@@ -154,4 +166,5 @@ class Tokens:
                 "duration_s": np.array(passes.duration_s),
                 "tokens": np.where(tokens == UNCOUNTED, np.nan, tokens),
                 "output_tokens": np.full(len(tokens), np.nan),
+                "traced": np.arange(len(tokens)) < passes.traced,
             }

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from llmprof_magic.bench.pool import WorkerPool
 from llmprof_magic.collect import interrupts
+from llmprof_magic.collect.program import Program
 from llmprof_magic.collect.session import Session
 from llmprof_magic.data.journal import Journal
 from llmprof_magic.data.merge import merge_blocks
@@ -22,6 +23,7 @@ class Trial:
         sampling: SamplingOptions,
         plan: RepeatOptions,
         journal: Journal | None = None,
+        program: Program | None = None,
     ) -> None:
         self.sampling = sampling
         self.plan = plan
@@ -32,7 +34,7 @@ class Trial:
         """Whether an interrupt came, which its runner says, since it may come between blocks."""
         self._pool = WorkerPool(work, plan.threads) if plan.threads > 1 else None
         self._work = self._pool.run if self._pool else work
-        self._journal = journal
+        self._journal, self._program = journal, program
         self._session: Session | None = None
         self._blocks: list[Recording] = []
         self._warmup_blocks: list[Recording] = []
@@ -49,8 +51,15 @@ class Trial:
             with interrupts.deferred():
                 self._pool.open()
         before_s = self.measured_s
+        # Only the first measured block is traced. Warm-ups are not what the lines describe.
+        deep = self.sampling.deep and not (warmup or self._blocks)
         self._session = Session(
-            self.sampling, self._journal, repeats=True, warmup=warmup, on_stop=keep
+            self.sampling.replace(deep=deep),
+            self._journal,
+            program=None if warmup else self._program,
+            repeats=True,
+            warmup=warmup,
+            on_stop=keep,
         )
         with self._session as session:
             try:

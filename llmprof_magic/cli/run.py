@@ -1,6 +1,7 @@
 """Profile a Python script, and pass its exit status on."""
 
 import argparse
+import ast
 import concurrent.futures.process
 import concurrent.futures.thread  # noqa: F401 - Neither can be imported once threads have shut down.
 import contextlib
@@ -11,9 +12,10 @@ import types
 from pathlib import Path
 
 from llmprof_magic.cli import output
+from llmprof_magic.collect.program import Program
 from llmprof_magic.errors import FileError, OptionError
 from llmprof_magic.options import SamplingOptions
-from llmprof_magic.profiler import Profiler
+from llmprof_magic.profiler import ProgramProfiler
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +33,10 @@ def act(given: argparse.Namespace) -> int:
         source = path.read_bytes()
     except OSError as error:
         raise FileError(f"Cannot run {path}: {error.strerror}.") from None
-    profiler = Profiler(**vars(SamplingOptions.pick({"label": path.name} | vars(given))))
     module = types.ModuleType("__main__")
     module.__file__ = str(path.absolute())
+    program, code = _with_markers(source, module.__file__)
+    profiler = ProgramProfiler(program, SamplingOptions.pick({"label": path.name} | vars(given)))
     sys.modules["__main__"], sys.argv, sys.path[0] = module, argv, str(path.resolve().parent)
     stdout, status = sys.stdout, 0
     profiler.start()
@@ -41,8 +44,11 @@ def act(given: argparse.Namespace) -> int:
         # With --json, stdout is for the JSON alone.
         with contextlib.redirect_stdout(sys.stderr) if given.json else contextlib.nullcontext():
             try:
-                exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+                code = code or compile(source, module.__file__, "exec", dont_inherit=True)
+                exec(code, vars(module))
             finally:
+                if program:
+                    program.leave()
                 _wait_for_threads()
     except BaseException as error:
         profiler.__exit__(type(error), error, None)
@@ -54,6 +60,16 @@ def act(given: argparse.Namespace) -> int:
     sys.stdout = stdout
     unsaved = output.deliver(profiler.result, given)
     return status or unsaved
+
+
+def _with_markers(source: bytes, name: str) -> tuple[Program | None, types.CodeType | None]:
+    """Compile a script, or return nothing: its error is then raised inside the profile."""
+    try:
+        tree = ast.parse(source, name)
+        program = Program(tree.body)
+        return program, compile(ast.Module(program.marked, []), name, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return None, None
 
 
 def _wait_for_threads() -> None:

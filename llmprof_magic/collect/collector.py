@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from llmprof_magic.collect.limits import Limits
 from llmprof_magic.collect.overhead import StopSignal
+from llmprof_magic.collect.program import Program
+from llmprof_magic.collect.queue_clock import QueueClock
 from llmprof_magic.collect.window import Gauges
 from llmprof_magic.data.recording import Gpu, Measurements
 from llmprof_magic.options import SamplingOptions
@@ -21,6 +23,9 @@ class Context:
     gauges: Gauges
     mark_edge: Callable[[], None]
     """Tells every collector that a span begins or ends."""
+    queue: QueueClock
+    program: Program | None
+    """The code whose statements report as they begin. A `with Profiler()` block has none."""
     started: threading.Event = field(default_factory=threading.Event)
     """Set when the window has opened, or is no longer going to."""
     stopping: StopSignal = field(default_factory=StopSignal)

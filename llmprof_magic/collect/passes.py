@@ -37,6 +37,9 @@ class PassLog:
         if cache and cache.peak_bytes > (passes.cache.peak_bytes if passes.cache else 0):
             passes.cache = cache
 
+    def mark_traced(self, until: float) -> None:
+        self._passes.traced_until_s = until - self._origin
+
     def _take_finished(self) -> None:
         while self._queued and self._queued[0][-1].query():
             start_s, tokens, began, ended = self._queued.popleft()

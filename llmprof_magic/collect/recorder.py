@@ -67,6 +67,7 @@ class EventRecorder(Collector):
     def open_span(self, name: str, kind: SpanKind = "user") -> Window:
         self.context.mark_edge()
         window = Window(self.context.gauges)
+        self._mark_queue(window.start)
         self._open_spans[window] = (name, kind)
         return window
 
@@ -74,8 +75,15 @@ class EventRecorder(Collector):
         if opened := self._open_spans.pop(window, None):
             (name, kind), (duration_s, counters) = opened, window.close()
             start_s = window.start - self.origin
+            self._mark_queue(window.start + duration_s)
             self.data.spans.append(Span(name, start_s, duration_s, counters, kind))
             self.context.mark_edge()
+
+    def _mark_queue(self, clock: float) -> None:
+        try:
+            self.context.queue.mark(clock)
+        except Exception as error:
+            self.data.note("fault", faults.report("Timing a span on the GPU", error))
 
     def model_index(self, model: Model) -> int:
         with self._lock:
@@ -100,7 +108,9 @@ class EventRecorder(Collector):
         requests = call.requests
         if not self.context.options.keep_text:
             requests = [replace(request, token_ids=None) for request in requests]
-        return replace(call, start_s=call.start_s - self.origin, model=model, requests=requests)
+        program, start_s = self.context.program, call.start_s - self.origin
+        line = program.current_line() or None if program else None
+        return replace(call, start_s=start_s, model=model, requests=requests, line=line)
 
     def pass_log(self, model: Model, timing: Timing) -> PassLog:
         key = (model, timing, threading.get_ident())
@@ -134,6 +144,8 @@ class EventRecorder(Collector):
         self.close()
         for span in self.data.spans:
             span.duration_s = max(min(span.duration_s, end_s - span.start_s), 0.0)
+        with faults.guard("Timing spans on the GPU", self.data.note):
+            self.context.queue.move(self.data.spans, self.origin, end_s)
         passes = []
         for log in list(self._pass_logs.values()):
             with faults.guard("Timing forward passes", self.data.note):

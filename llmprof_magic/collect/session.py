@@ -15,8 +15,13 @@ from llmprof_magic.collect.collector import Collector, Context
 from llmprof_magic.collect.engines import EngineHooks
 from llmprof_magic.collect.environment import describe_environment
 from llmprof_magic.collect.limits import find_limits
+from llmprof_magic.collect.program import Program
+from llmprof_magic.collect.queue_clock import QueueClock
 from llmprof_magic.collect.recorder import EventRecorder
 from llmprof_magic.collect.sampler import samplers_for
+from llmprof_magic.collect.tracers.deep import DeepTracer
+from llmprof_magic.collect.tracers.lines import LineTracer
+from llmprof_magic.collect.tracers.pauses import CompileTracer, GcTracer
 from llmprof_magic.collect.window import RAM, Gauges, Window
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.journal import Journal
@@ -25,7 +30,14 @@ from llmprof_magic.errors import OptionError, exit_status, is_out_of_memory
 from llmprof_magic.options import SamplingOptions
 
 # A tracer is added here. The sensors have a list of their own, and get a sampler for each thread.
-COLLECTORS: list[type[Collector]] = [EventRecorder, EngineHooks]
+COLLECTORS: list[type[Collector]] = [
+    EventRecorder,
+    LineTracer,
+    GcTracer,
+    CompileTracer,
+    DeepTracer,
+    EngineHooks,
+]
 _RETRY_S = 2.0
 
 
@@ -41,6 +53,7 @@ class Session:
         options: SamplingOptions,
         journal: Journal | None = None,
         *,
+        program: Program | None = None,
         repeats: bool = False,
         warmup: bool = False,
         on_open: Callable[[Session], None] = lambda _: None,
@@ -48,7 +61,10 @@ class Session:
     ) -> None:
         self._data = Measurements()
         gauges = Gauges(self._data.note)
-        self._context = context = Context(options, find_limits(), gauges, self._mark_edge)
+        context = Context(
+            options, find_limits(), gauges, self._mark_edge, QueueClock(gauges), program
+        )
+        self._context = context
         self._journal, self._warmup = journal, warmup
         self._on_open, self._on_stop = on_open, on_stop
         self._collectors = [kind(context) for kind in COLLECTORS]
@@ -206,6 +222,8 @@ class Session:
             self._on_stop(recording)
 
         try:
+            if self._context.program:
+                self._context.program.leave()
             if status != "interrupted":
                 with self.guard("Waiting for the GPU to finish"):
                     torch_cuda.synchronize()

@@ -1,6 +1,8 @@
-"""torch's CUDA allocator, read without importing torch or starting CUDA."""
+"""torch's CUDA allocator and events, used without importing torch or starting CUDA."""
 
+import itertools
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
@@ -42,6 +44,31 @@ def synchronize() -> None:
     """Wait for queued work, on devices that are already in use."""
     for index in allocators():
         running().synchronize(index)
+
+
+def event_recorder(device: Any) -> Callable[[], Any]:
+    """Return a function that puts a timed event into this thread's stream of a device."""
+    cuda = sys.modules["torch.cuda"]
+    stream = cuda.current_stream(device)
+
+    def record() -> Any:
+        event = cuda.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    return record
+
+
+def on_host_clock(asked: Sequence[float], events: Sequence[Any]) -> list[float]:
+    """Return when a device reached events, given when the host recorded them.
+
+    None is reached before it is recorded, and an idle device reaches one at once. That ties the two
+    clocks together, so the last event should be one that met an idle device.
+    """
+    gaps_s = (earlier.elapsed_time(later) / 1000 for earlier, later in itertools.pairwise(events))
+    device_s = list(itertools.accumulate(gaps_s, initial=0.0))
+    offset = max(host - device for host, device in zip(asked, device_s, strict=True))
+    return [offset + seconds for seconds in device_s]
 
 
 def uuids() -> list[str] | None:

@@ -36,7 +36,13 @@ class Peaks:
         self._marks = {name: mark for name, (_, mark) in levels.items()}
         # An older, higher mark hides what happens below it.
         self.hidden = {name for name, (level, mark) in levels.items() if mark > level}
+        self._hidden_bytes = {name: mark - level for name, (level, mark) in levels.items()}
         _open[id(self)] = self
+
+    @property
+    def hidden_bytes(self) -> int:
+        """How far a gauge may rise without its mark showing it."""
+        return max((self._hidden_bytes[name] for name in list(self.hidden)), default=0)
 
     def observe(self, name: str, level: int, mark: int) -> None:
         # A mark that has moved, up or by a reset, was reached while we watched.
@@ -46,6 +52,22 @@ class Peaks:
             level = max(level, mark)
         if level > self.highest.get(name, -1):
             self.highest[name] = level
+
+    def counters(self, cpu_s: float, overhead_s: float) -> Counters:
+        """Return the peaks so far, with the interval's CPU time and the profiler's part of that."""
+
+        def in_torch(levels: dict[str, int]) -> list[int]:
+            return [level for name, level in dict(levels).items() if name != RAM]
+
+        peaks = in_torch(self.highest)
+        return Counters(
+            cpu_s=cpu_s - overhead_s,
+            overhead_cpu_s=overhead_s,
+            ram_start_bytes=self.start.get(RAM),
+            ram_peak_bytes=self.highest.get(RAM),
+            torch_peak_bytes=sum(peaks) if peaks else None,
+            torch_start_bytes=sum(in_torch(self.start)) if peaks else None,
+        )
 
     def close(self) -> None:
         _open.pop(id(self), None)
@@ -72,6 +94,8 @@ class Gauges:
     def __init__(self, note: Callable[[str, str], None]) -> None:
         self._note = note
         self.status: procfs.KernelFile | None = None
+        self.cuda_devices: list[int] = []
+        """The devices on which torch had held memory at the last reading."""
 
     def open(self) -> None:
         self.status = procfs.KernelFile.find("proc/self/status", holding=b"VmHWM:")
@@ -89,6 +113,7 @@ class Gauges:
     def read_torch(self) -> dict[int, torch_cuda.Allocator]:
         watchers = _watchers()
         allocators = torch_cuda.allocators()
+        self.cuda_devices = list(allocators)
         for index, allocator in allocators.items():
             for peaks in watchers:
                 peaks.observe(f"cuda{index}", allocator.allocated_bytes, allocator.peak_bytes)
@@ -152,19 +177,8 @@ class Window:
         duration_s = time.perf_counter() - self.start
         with overhead.charged():
             self._last = self._gauges.read_all()
-        return duration_s, self._counters(*spent)
+        return duration_s, self.peaks.counters(*spent)
 
     def _spent_s(self) -> tuple[float, float]:
         cpu_s = time.process_time() - self._cpu_s
         return cpu_s, min(overhead.total_s() - self._overhead_s, cpu_s)
-
-    def _counters(self, cpu_s: float, overhead_s: float) -> Counters:
-        highest = dict(self.peaks.highest)
-        ram_peak_bytes = highest.pop(RAM, None)
-        return Counters(
-            cpu_s=cpu_s - overhead_s,
-            overhead_cpu_s=overhead_s,
-            ram_start_bytes=self.peaks.start.get(RAM),
-            ram_peak_bytes=ram_peak_bytes,
-            torch_peak_bytes=sum(highest.values()) if highest else None,
-        )

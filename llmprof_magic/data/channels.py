@@ -33,6 +33,7 @@ CHANNELS = (
     Channel("cpu_pct", "this process", "CPU"),
     Channel("children_cpu_pct", "children", "CPU"),
     Channel("children_cpu_s", kind="total"),
+    Channel("core_wait_s", kind="total"),
     Channel("ram_bytes", "this process", "RAM"),
     Channel("ram_mark_bytes", kind="mark"),
     Channel("children_ram_bytes", "children", "RAM", (METRICS["children_ram_peak_bytes"],)),

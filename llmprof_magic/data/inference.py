@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -28,6 +29,7 @@ class Counters:
     ram_start_bytes: int | None = None
     ram_peak_bytes: int | None = None
     torch_peak_bytes: int | None = None
+    torch_start_bytes: int | None = None
 
 
 def highest(peaks: Iterable[int | None]) -> int | None:
@@ -94,6 +96,10 @@ class Call:
     counted_as: CountedAs | None = "tokens"
     """What the output counts are counts of. None where it was not counted at all."""
     engine: Engine = _UNNAMED
+    line: int | None = None
+    """The statement that was running when it ended."""
+    traced_steps: int = 0
+    """How many of its first steps were traced, which slows them."""
 
     def __post_init__(self) -> None:
         if not self.engine.name:  # An older file, when the origin told the engine.
@@ -118,6 +124,8 @@ class Call:
             raise ValueError("a call's steps are out of order")
         if len(self.step_ends_s) != len(self.step_lengths):
             raise ValueError("a call's steps have unequal columns")
+        if not 0 <= self.traced_steps <= len(self.step_ends_s):
+            raise ValueError("a call has more traced steps than steps")
         for request in self.requests:
             ids = request.token_ids
             if not 0 <= request.output_tokens <= lengths[-1] or (
@@ -146,6 +154,14 @@ class Passes:
     """How many kept a graph although the model was in eval mode."""
     cache: Cache | None = None
     """The largest cache that a pass returned."""
+    traced_until_s: float | None = None
+    """The passes that began before this time were traced, which slows them."""
+
+    @property
+    def traced(self) -> int:
+        """How many of the first passes were traced."""
+        until_s = self.traced_until_s
+        return 0 if until_s is None else bisect.bisect_left(self.start_s, until_s)
 
     def part(self, rows: slice) -> Passes:
         """Return a copy of some rows. The tallies stay those of the whole."""

@@ -46,7 +46,8 @@ class _Part:
 
     def end(self) -> None:
         self.ended = True
-        self.written |= {"calls": 0, "spans": 0}  # Its end has put them in another order.
+        # Its end has put them in another order, or onto a GPU's clock.
+        self.written |= {"calls": 0, "spans": 0, "visits": 0}
 
     def next_line(self) -> bytes:
         written = {}
@@ -63,6 +64,7 @@ class _Part:
             starts[name], gained[name] = rows.start, items[rows] + gained.get(name, [])
         fields = vars(recording.with_timelines(gained)) | {
             "label": recording.label.encode(errors="replace").decode(),
+            "source": recording.source[unwritten("source", len(recording.source))],
             "tracks": {
                 name: track.plain(unwritten(("track", name), len(track)))
                 for name, track in recording.tracks.items()

@@ -40,7 +40,9 @@ def merge(parts: Sequence[Recording]) -> Recording:
             timelines[name] += [replace(item, start_s=item.start_s + offset_s) for item in items]
         for each in part.passes:
             starts_s = FloatArray(t_s + offset_s for t_s in each.start_s)
-            passes.append(replace(each, start_s=starts_s, model=index[each.model]))
+            until_s = None if each.traced_until_s is None else each.traced_until_s + offset_s
+            model = index[each.model]
+            passes.append(replace(each, start_s=starts_s, model=model, traced_until_s=until_s))
     track_names = dict.fromkeys(name for part in parts for name in part.tracks)
     return replace(
         whole.with_timelines(timelines),
@@ -50,6 +52,7 @@ def merge(parts: Sequence[Recording]) -> Recording:
         counters=_counters([part.counters for part in parts]),
         tracks={name: _track(name, parts, offsets_s) for name in track_names},
         models=models,
+        source=first.source,
         passes=passes,
         weights=max((part.weights for part in parts), key=lambda each: sum(each.values())),
         gpus=list({gpu.index: gpu for part in parts for gpu in part.gpus}.values()),

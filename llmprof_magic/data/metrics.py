@@ -60,6 +60,8 @@ METRICS = {
         Metric("gpu_energy_per_token_j", "GPU energy per token", "lower"),
         Metric("cpu_energy_per_token_j", "CPU energy per token", "lower"),
         Metric("overhead_cpu_s", "Profiler's own CPU time", "lower"),
+        Metric("gpu_busy_pct", "GPU busy in a step", "higher"),
+        Metric("kernels_per_step", "Kernels per step", "lower"),
     )
 }
 

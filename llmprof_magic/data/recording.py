@@ -14,14 +14,17 @@ import numpy as np
 
 from llmprof_magic.data.channels import CHANNELS, GPU_CHANNELS, GPU_PREFIX, Channel
 from llmprof_magic.data.inference import Call, Counters, Passes
+from llmprof_magic.data.lines import SourceLine, Visit
 from llmprof_magic.data.metrics import Metric
 from llmprof_magic.data.model_info import Calibration, Model
 from llmprof_magic.data.notes import Noted
+from llmprof_magic.data.traces import Trace
 from llmprof_magic.data.track import Floats, Track
 
 Status = Literal["ok", "error", "interrupted", "crashed"]
 SpanKind = Literal["user", "load"]
 Value = bool | int | float | str | None
+_TIMELINES = ("spans", "calls", "visits", "traces")
 
 
 @dataclass
@@ -96,6 +99,9 @@ class Measurements(Noted):
     spans: list[Span] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     passes: list[Passes] = field(default_factory=list)
+    source: list[SourceLine] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
     events: dict[str, list[Event]] = field(default_factory=dict)
     """Tracers' events, by their kind. One collector owns a kind, and only appends to it."""
     models: list[Model] = field(default_factory=list)
@@ -125,7 +131,7 @@ class Measurements(Noted):
     def timelines(self) -> dict[str, list[Any]]:
         """Return every list whose items have a `start_s` and a `duration_s`, by its name."""
         events = {f"events.{kind}": items for kind, items in self.events.items()}
-        return {"spans": self.spans, "calls": self.calls, **events}
+        return {name: getattr(self, name) for name in _TIMELINES} | events
 
 
 @dataclass
@@ -166,6 +172,8 @@ class Recording(Measurements):
             if nested.warmup or nested.load:
                 raise ValueError("a warm-up or load has one of its own")
             nested.check()
+        for trace in self.traces:
+            trace.check()
         works: list[Call | Passes] = [*self.calls, *self.passes]
         for work in works:
             work.check()

@@ -86,6 +86,7 @@ def _joined(earlier: Recording, gained: Recording, starts: dict[str, Any]) -> Re
     for name, items in gained.timelines().items():
         kept = timelines.setdefault(name, [])
         kept[starts.get(name, len(kept)) :] = items
+    gained.source = earlier.source + gained.source
     for name, track in earlier.tracks.items():
         if name in gained.tracks:
             track.extend(gained.tracks[name])

@@ -13,6 +13,7 @@ import numpy as np
 
 from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.traces import TraceTotals
 from llmprof_magic.data.track import FloatArray, IntArray, Track
 from llmprof_magic.data.units import GIB
 from llmprof_magic.errors import FileError
@@ -22,12 +23,17 @@ FORMAT = "llmprof-magic"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = GIB
 
-Result = Recording | ComparisonData
+Result = Recording | ComparisonData | TraceTotals
 # By the kind that a file names: its class, and the key that holds it.
-_KINDS: dict[str, tuple[type[Recording] | type[ComparisonData], str]] = {
+_KINDS: dict[str, tuple[type[Result], str]] = {
     "profile": (Recording, "recording"),
     "comparison": (ComparisonData, "lineup"),
+    "trace": (TraceTotals, "totals"),
 }
+
+
+class IsATraceError(FileError):
+    """A file in the Trace Event format was given in place of a result."""
 
 
 @dataclass
@@ -75,7 +81,7 @@ def read(path: Path) -> Result:
     except OSError as error:
         raise FileError(f"Cannot load {path}: {error.strerror or error}.") from None
     except FileError as error:
-        raise FileError(f"Cannot load {path}: {error}.") from None
+        raise type(error)(f"Cannot load {path}: {error}.") from None
     except (msgspec.ValidationError, ValueError, OverflowError, RecursionError) as error:
         raise FileError(f"Cannot load {path}: it is damaged ({error}).") from None
 
@@ -111,7 +117,9 @@ def _finite(text: str) -> float:
 
 def _check_header(document: Any) -> None:
     if isinstance(document, dict) and "traceEvents" in document:
-        raise FileError("it is a trace, for Perfetto; only a result saved as plain .json loads")
+        raise IsATraceError(
+            "it is a trace, for Perfetto or read_trace; only a result saved as plain .json loads"
+        )
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileError("it is JSON, but not an llmprof-magic result")
     version = document.get("format_version")

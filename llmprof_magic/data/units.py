@@ -10,6 +10,8 @@ UNKNOWN = "n/a"
 # By key suffix, longest first. Each scale is (size, symbol), and applies from its size upwards.
 _SCALES: dict[str, Sequence[tuple[float, str]]] = {
     "tokens_per_s": [(1, " tok/s")],
+    "bytes_per_s": [(1e6, " MB/s"), (1e9, " GB/s")],
+    "flops_per_s": [(1e9, " GFLOP/s"), (1e12, " TFLOP/s")],
     "_per_s": [(1, "/s")],
     "_bytes": [(1024, " KiB"), (MIB, " MiB"), (GIB, " GiB")],
     "_pct": [(1, "%")],

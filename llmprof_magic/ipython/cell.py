@@ -10,6 +10,7 @@ from IPython.core.interactiveshell import ExecutionResult
 
 from llmprof_magic import headroom
 from llmprof_magic.collect import interrupts
+from llmprof_magic.collect.program import Program
 from llmprof_magic.ipython.execute import MagicRun, as_usage_errors
 from llmprof_magic.ipython.options import parse
 
@@ -25,6 +26,8 @@ class _Open:
 
 
 _open: list[_Open] = []
+# The body of the cell that was rewritten last, by the token of each of its start lines.
+programs: dict[int | None, Program] = {}
 
 
 class _WatchedResult(ExecutionResult):
@@ -48,7 +51,7 @@ def begin(shell: Any, line: str, token: int | None) -> None:
                 entry.outcome.__class__ = _WatchedResult
             _open.append(entry)
             _watch_events(shell)
-            entry.run = MagicRun(shell, parse(line)).start()
+            entry.run = MagicRun(shell, parse(line), programs.pop(token, None)).start()
     except BaseException as error:
         _finish([entry], error)
         raise

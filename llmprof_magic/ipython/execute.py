@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -13,13 +14,14 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from llmprof_magic import faults
+from llmprof_magic.collect.program import Program
 from llmprof_magic.comparison import Comparison
 from llmprof_magic.data.units import printable
 from llmprof_magic.display.output import Output, current_output
 from llmprof_magic.errors import LLMProfError, OptionError
 from llmprof_magic.ipython.options import MagicOptions
 from llmprof_magic.profile import Profile
-from llmprof_magic.profiler import Profiler
+from llmprof_magic.profiler import ProgramProfiler
 
 RESULT_NAME, _REPLACED_NAME = "llmprof_result", "llmprof_replaced"
 
@@ -56,15 +58,15 @@ def store(shell: Any, options: MagicOptions, result: Profile | Comparison) -> No
             print(f"Not saved. {reason} The result is in `{name}`.", file=sys.stderr)
 
 
-class MagicRun(Profiler):
+class MagicRun(ProgramProfiler):
     """A profiler that the magic's options have set up."""
 
-    def __init__(self, shell: Any, options: MagicOptions) -> None:
+    def __init__(self, shell: Any, options: MagicOptions, program: Program | None) -> None:
         self._shell, self._options = shell, options
         with as_usage_errors():
             if options.repeats:
                 raise OptionError("Options that repeat a cell cannot come from a {variable}.")
-            super().__init__(**vars(options.sampling))
+            super().__init__(program, options.sampling)
 
     def finish(self, error: BaseException | None = None) -> None:
         self.__exit__(None, error, None)
@@ -88,11 +90,15 @@ class Code:
     It is compiled once, before the window opens, and kept where tracebacks find its lines.
     """
 
-    def __init__(self, shell: Any, source: str) -> None:
+    def __init__(self, shell: Any, source: str, first_line: int = 1) -> None:
         self._shell = shell
         text = shell.transform_cell(source)
         name = shell.compile.cache(text, shell.execution_count, raw_code=source)
         tree = shell.transform_ast(shell.compile.ast_parse(text, filename=name))
+        # IPython drops leading blank lines.
+        blank = len(list(itertools.takewhile(str.isspace, source.splitlines(keepends=True))))
+        self.program = Program(tree.body, first_line - 1 + blank)
+        tree.body = self.program.marked
         self._last: CodeType | None = None
         self._silenced = text.rstrip().endswith(";")
         with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
@@ -114,4 +120,5 @@ class Code:
         __tracebackhide__ = True
         exec(self._body, global_ns, local_ns)
         value = eval(self._last, global_ns, local_ns) if self._last else None
+        self.program.leave()
         return None if self._silenced else value

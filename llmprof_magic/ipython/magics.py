@@ -46,6 +46,8 @@ Each of --threads runs on a copy of the namespace, and N may be a swept variable
 The result:
 
 .summary                    figures, such as ttft_s, tpot_s, ram_peak_bytes, gpu_energy_j
+.lines                      a DataFrame of each statement's time, memory, energy and tokens
+.layers, .operators         with --deep, DataFrames of where a step's time goes
 .requests, .steps, .phases  DataFrames of what the model did
 .samples, .gpus, .spans     DataFrames of what the hardware did
 .runs, .warmups             DataFrames of the repeats
@@ -82,12 +84,12 @@ class LLMProfMagics:
         __tracebackhide__ = True
         with as_usage_errors():
             options = parse(line)
-        code = Code(self._shell, body)
+        code = Code(self._shell, body, first_line=2)
         if options.repeats:
             repeats = Repeats(self._shell, options, code)
             repeats.run()
             return repeats.value
-        with MagicRun(self._shell, options):
+        with MagicRun(self._shell, options, code.program):
             return code.run()
 
     @no_var_expand
@@ -102,7 +104,7 @@ class LLMProfMagics:
         code = Code(self._shell, statement)
         if options.repeats:
             return Repeats(self._shell, options, code, local_ns).run()
-        with MagicRun(self._shell, options) as run:
+        with MagicRun(self._shell, options, code.program) as run:
             code.run(local_ns)
         return run.result
 

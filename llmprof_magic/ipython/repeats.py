@@ -14,7 +14,7 @@ from llmprof_magic.errors import OptionError
 from llmprof_magic.ipython import sweep
 from llmprof_magic.ipython.execute import Code, as_usage_errors, store
 from llmprof_magic.ipython.options import MagicOptions
-from llmprof_magic.options import RepeatOptions
+from llmprof_magic.options import RepeatOptions, SamplingOptions
 from llmprof_magic.profile import Profile
 
 
@@ -56,7 +56,7 @@ class Repeats:
     def _run_alone(self, progress: Progress, journal: Journal) -> None:
         __tracebackhide__ = True
         (plan,) = self._plans
-        trial = Trial(self._work(plan), self._options.sampling, plan, journal)
+        trial = self._trial(self._options.sampling, plan, journal)
         with (
             as_usage_errors(unless=lambda: trial.started),
             keeping(lambda: profile_of(trial), progress, self._keep),
@@ -75,7 +75,7 @@ class Repeats:
                 if data.rows:
                     progress.draw(data.rows[-1].recording)
                 own = sampling.replace(label=sweep.label_of(point))
-                self._run_point(point, Trial(self._work(plan), own, plan, journal), runner, data)
+                self._run_point(point, self._trial(own, plan, journal), runner, data)
                 journal.end_result()
 
     def _run_point(
@@ -91,7 +91,7 @@ class Repeats:
                 variables = {setting.name: setting.plain for setting in point}
                 data.add(sweep.label_of(point), trial.recording(), variables)
 
-    def _work(self, plan: RepeatOptions) -> Any:
+    def _trial(self, sampling: SamplingOptions, plan: RepeatOptions, journal: Journal) -> Trial:
         def alone() -> None:
             __tracebackhide__ = True
             self.value = None  # Or the last run's output would count in this one's memory.
@@ -101,7 +101,9 @@ class Repeats:
             __tracebackhide__ = True
             self._code.run_in(self._everything())
 
-        return on_a_copy if plan.threads > 1 else alone
+        if plan.threads > 1:  # Several lines run at once, so none owns the CPU or the memory.
+            return Trial(on_a_copy, sampling, plan, journal)
+        return Trial(alone, sampling, plan, journal, self._code.program)
 
     def _keep(self, result: Profile | Comparison) -> None:
         self._result = result

@@ -8,6 +8,7 @@ import ast
 import itertools
 from typing import Any
 
+from llmprof_magic.collect.program import Program, call_to
 from llmprof_magic.ipython import cell
 from llmprof_magic.ipython.options import asks_for_repeats
 
@@ -65,16 +66,19 @@ class TreeRewriter(ast.NodeTransformer):
                 break
             tokens.append(next(_tokens))
             arguments[2] = ast.Constant(tokens[-1])
+        if tokens:
+            program = Program(body[len(tokens) :])
+            body[len(tokens) :], cell.programs = program.marked, dict.fromkeys(tokens, program)
         if _arguments(body[-1], "run_line_magic"):
             # A bare `%llmprof` has shown its card, and must not show it again as a value.
-            body[-1].value = _call(cell.discard.__name__, body[-1].value)
+            body[-1].value = call_to(cell.discard, body[-1].value)
         match _arguments(body[-1], "run_line_magic", "llmprof_compare"):
             case [_, ast.Constant(str(names)) as line]:  # It is about to be shown as the value.
                 line.value = f"--quiet {names}"
         if tokens and (len(tokens) == len(body) or not isinstance(body[-1], ast.Expr)):
             body.append(ast.copy_location(ast.Expr(self._value_shown_by(body[-1])), body[-1]))
         for token in reversed(tokens):
-            body[-1].value = _call(cell.end.__name__, ast.Constant(token), body[-1].value)
+            body[-1].value = call_to(cell.end, ast.Constant(token), body[-1].value)
         return ast.fix_missing_locations(node)
 
     def _value_shown_by(self, last: ast.stmt) -> ast.expr:
@@ -99,13 +103,3 @@ def _arguments(statement: ast.stmt, method: str, magic: str = _MAGIC) -> list[as
         ) if (attr, name) == (method, magic):
             return call.args
     return []
-
-
-def _call(function: str, *arguments: ast.expr) -> ast.expr:
-    """Return a call into `cell` that needs no name in the user's namespace."""
-    module = ast.Call(
-        ast.Name("__import__", ast.Load()),
-        [ast.Constant(cell.__name__)],
-        [ast.keyword("fromlist", ast.List([ast.Constant(function)], ast.Load()))],
-    )
-    return ast.Call(ast.Attribute(module, function, ast.Load()), list(arguments), [])

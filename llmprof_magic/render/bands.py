@@ -1,15 +1,17 @@
 """Spans and phases as bands: labelled bars in a lane, which also shade the panels under it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 
 from llmprof_magic.analysis.intervals import phases_of
 from llmprof_magic.data.recording import Measurements
-from llmprof_magic.render.spec import PALETTE, PHASE_COLOURS, Axis, Box, Plot
+from llmprof_magic.render.spec import BLUE, PALETTE, PHASE_COLOURS, SKY, Axis, Box, Plot
 
 _MAX_ROWS, _ROW_PX = 3, 20
 _LONGEST_NAME = 60
+_TRACED = "traced by --deep"  # It goes under the phases that it slowed.
 LETTERS_ACROSS = 75  # The time axis of a chart that is 600 px wide.
 
 
@@ -22,6 +24,7 @@ class Band:
     end_s: float
     colour: str = ""
     is_phase: bool = False
+    is_line: bool = False
 
 
 class Bands:
@@ -36,6 +39,7 @@ class Bands:
         self._finished = self._with(new, end_s)
         bands = self._with(unfinished, end_s)
         taken = {band.colour for band in bands if band.is_phase}
+        taken |= {BLUE} if SKY in taken else set()  # As tints, the two look alike.
         free, colours = [colour for colour in PALETTE if colour not in taken], dict[str, str]()
         for band in bands:
             if not band.is_phase:
@@ -55,17 +59,19 @@ class Bands:
 def lane(bands: Sequence[Band], time: Axis) -> Plot:
     """Return the plot above the panels. A band that overlaps an earlier one goes on a lower row."""
     free_from, placed = [-float("inf")] * _MAX_ROWS, []
-    for band in bands:
+    for band in sorted(bands, key=lambda band: (band.name == _TRACED, *_outer_first(band))):
         free = [row for row, t_s in enumerate(free_from) if t_s <= band.start_s + 1e-6]
         row = free[0] if free else _MAX_ROWS - 1
         free_from[row] = max(band.end_s, free_from[row])
         placed.append((band, row, _fitted_name(band, time.high) if free else ""))
     rows = 1 + max(row for _, row, _ in placed)
     plot = Plot("", time, Axis(0, rows, visible=False), _ROW_PX * rows, key="spans")
+    greys = itertools.cycle((0.35, 0.18))  # So that one line can be told from the next.
     for band, row, text in placed:
+        alpha = next(greys) if band.is_line else 0.45
         bottom, top = rows - row - 0.95, rows - row - 0.05
         plot.boxes.append(
-            Box(band.start_s, band.end_s, bottom, top, band.colour, 0.45, band.name, text)
+            Box(band.start_s, band.end_s, bottom, top, band.colour, alpha, band.name, text)
         )
     # A key names the phases, as a prefill is often too narrow for its name.
     phases = {band.name for band in bands if band.is_phase}
@@ -77,9 +83,10 @@ def lane(bands: Sequence[Band], time: Axis) -> Plot:
 def shading(bands: Sequence[Band], top: float) -> list[Box]:
     """Return the tint behind a panel. Spans give way to phases, or both turn muddy."""
     span_alpha = 0.03 if any(band.is_phase for band in bands) else 0.11
+    alphas = (0.11 if b.is_phase else 0 if b.is_line else span_alpha for b in bands)
     return [
-        Box(b.start_s, b.end_s, 0, top, b.colour, 0.11 if b.is_phase else span_alpha, b.name)
-        for b in bands
+        Box(band.start_s, band.end_s, 0, top, band.colour, alpha, band.name)
+        for band, alpha in zip(bands, alphas, strict=True)
     ]
 
 
@@ -101,6 +108,8 @@ def _bands_of(data: Measurements) -> Iterator[Band]:
     for name, intervals in phases_of(data).items():
         for start_s, end_s, _ in intervals:
             yield Band(name, start_s, end_s, PHASE_COLOURS[name], is_phase=True)
+    for trace in data.traces:
+        yield Band(_TRACED, trace.start_s, trace.start_s + trace.duration_s)
     for passes in data.passes:
         for start_s, duration_s in zip(passes.start_s, passes.duration_s, strict=True):
             yield Band("forward", start_s, start_s + duration_s, PHASE_COLOURS["forward"], True)

@@ -15,6 +15,7 @@ from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.units import printable, show
 from llmprof_magic.render import html
 from llmprof_magic.render.comparison_plots import plots_of
+from llmprof_magic.render.layers import compared_sections
 from llmprof_magic.render.report import BEST, MAX_FINDINGS, Card, Cell, Table
 from llmprof_magic.render.spec import PlotGrid
 
@@ -42,6 +43,9 @@ class ComparisonReport:
             table_above=self._ranking(),
             findings=self._findings(),
             notes_above=[self._caption(), *notes],
+            sections=compared_sections(
+                {row.label: row.recording for row in self._analysis.data.rows}
+            ),
         )
 
     def plots(self, points: int) -> PlotGrid:

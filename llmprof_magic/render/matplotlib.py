@@ -14,14 +14,17 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from llmprof_magic.data.units import printable
 from llmprof_magic.render.fonts import add_missing_glyphs
-from llmprof_magic.render.report import Card, Table
+from llmprof_magic.render.icicle import Block
+from llmprof_magic.render.listing import Listing
+from llmprof_magic.render.report import Card, Section, Table
 from llmprof_magic.render.spec import (
+    BLUE,
     GREY,
     LIMIT_DASHES,
     PICTURE_LEFT,
@@ -52,8 +55,11 @@ def picture_file(card: Card, grid: PlotGrid, image_format: str) -> bytes:
     with _own_style():
         layout = _Layout()
         layout.add_head(card)
+        layout.add_listing(card.listing)
         layout.add_plots(grid)
         layout.add_table(card.table_below)
+        for section in card.sections:
+            layout.add_section(section)
         lacking = card.unmeasured.summary if card.unmeasured else ""
         layout.add_notes([*sentences(card), grid.caption, lacking])
         content = io.BytesIO()
@@ -106,6 +112,7 @@ class _Layout:
         self._figure = Figure()
         self.y = 8
         self._texts: list[tuple[float, float, str, dict[str, Any]]] = []
+        self._boxes: list[tuple[float, float, float, float, str]] = []
         self._axes: list[tuple[Axes, float, float, float, float]] = []
 
     def _write(self, x: float, below: float, text: str, **style: Any) -> None:
@@ -117,6 +124,9 @@ class _Layout:
         self._figure.set_size_inches(_WIDTH / 72, height / 72)
         for x, y, text, style in self._texts:
             self._figure.text(x / _WIDTH, 1 - y / height, text, va="top", **style)
+        for left, top, wide, tall, colour in self._boxes:
+            corner, size = (left / _WIDTH, 1 - top / height), (wide / _WIDTH, -tall / height)
+            self._figure.add_artist(Rectangle(corner, *size, facecolor=colour, zorder=0))
         for axes, left, top, wide, tall in self._axes:
             axes.set_position(
                 (left / _WIDTH, 1 - (top + tall) / height, wide / _WIDTH, tall / height)
@@ -139,13 +149,57 @@ class _Layout:
         self.add_table(card.table_above)
 
     def add_table(self, table: Table | None) -> None:
-        for number, (label, *cells) in enumerate(table.rows if table else ()):
+        for number, row in enumerate(table.rows if table else ()):
+            assert table
             style: dict[str, Any] = {"size": 9.5, "weight": "normal" if number else "bold"}
-            self._write(_RIGHT, 0, printable(label.text, 30), **style)
-            step = min((_WIDTH - _RIGHT - 180) / len(cells), 105)
+            label, cells = " ".join(cell.text for cell in row[: table.words]), row[table.words :]
+            left = 180 * table.words
+            self._write(_RIGHT, 0, printable(label, 30 * table.words), **style)
+            step = min((_WIDTH - _RIGHT - left) / len(cells), 105)
             for column, cell in enumerate(cells, 1):
-                self._write(180 + column * step, 0, cell.brief, ha="right", **style)
+                self._write(left + column * step, 0, cell.brief, ha="right", **style)
             self.y += 17
+
+    def add_listing(self, listing: Listing | None) -> None:
+        if listing is None:
+            return
+        left = _WIDTH - _RIGHT - 66 * len(listing.titles)
+        for column, title in enumerate(listing.titles, 1):
+            self._write(left + 66 * column, 0, title, ha="right", size=9.5, weight="bold")
+        for row in listing.lines:
+            self.y += 16
+            text = printable(f"{row.line:>3}  {' ' * row.indent}{row.text}", int(left - 110) // 6)
+            self._write(_RIGHT, 0, text, size=9.5, family="monospace")
+            self._boxes.append((left - 80, self.y, 0.8 * row.share_pct, 10, BLUE))
+            for column, figure in enumerate(row.figures, 1):
+                self._write(left + 66 * column, 0, figure, ha="right", size=9.5)
+        self.y += 18
+        self.add_notes([listing.caption])
+
+    def add_section(self, section: Section) -> None:
+        self._write(_RIGHT, 10, printable(section.title, 90), size=12, weight="bold")
+        self.y += 28
+        self.add_notes([section.verdict])
+        wide = (_WIDTH - _RIGHT) / max(len(section.icicles), 1)
+        depths = [
+            self._add_block(icicle, _RIGHT + column * wide, wide - _RIGHT, 0)
+            for column, icicle in enumerate(section.icicles)
+        ]
+        self.y += 18 * max(depths, default=0)
+        for table in section.tables:
+            self.y += 10
+            self.add_table(table)
+
+    def _add_block(self, block: Block, left: float, wide: float, depth: int) -> int:
+        """Draw a block of an icicle with those below it, and return the number of rows."""
+        self._boxes.append((left, self.y + 4 + 18 * depth, wide - 0.5, 17, f"{block.colour}70"))
+        if wide > 30:
+            self._write(left + 3, 8 + 18 * depth, printable(block.name, int(wide / 6)), size=9.5)
+        rows = depth + 1
+        for child in block.children:
+            own = wide * child.duration_s / block.duration_s
+            rows, left = max(rows, self._add_block(child, left, own, depth + 1)), left + own
+        return rows
 
     def add_notes(self, notes: list[str]) -> None:
         for note in notes:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.data.storage import Result
+from llmprof_magic.render.icicle import Block
+from llmprof_magic.render.listing import Listing
 from llmprof_magic.render.memory import MemoryChart
 from llmprof_magic.render.spec import PlotGrid
 
@@ -64,6 +66,16 @@ class Unmeasured(NamedTuple):
     reasons: list[str]
 
 
+class Section(NamedTuple):
+    """A part of a card with a heading of its own."""
+
+    title: str
+    verdict: str
+    icicles: list[Block]
+    tables: list[Table]
+    note: str = ""
+
+
 @dataclass
 class Card:
     """The words and figures around a result's chart, in the order in which they are shown."""
@@ -78,9 +90,11 @@ class Card:
     findings: list[str] = field(default_factory=list)
     memory: MemoryChart | None = None
     notes_above: list[str] = field(default_factory=list)
+    listing: Listing | None = None
     chart_in_words: list[str] = field(default_factory=list)
     """Lines that stand in for the chart in plain text."""
     table_below: Table | None = None
+    sections: list[Section] = field(default_factory=list)
     notes_below: list[str] = field(default_factory=list)
     unmeasured: Unmeasured | None = None
 

@@ -56,7 +56,9 @@ def table_of(roofline: Roofline) -> Table | None:
     return Table.of(header, rows, words=2)
 
 
-def html_of(roofline: Roofline, scale: float) -> Markup:
+def html_of(
+    roofline: Roofline, scale: float, verdict: str = "", layers: Table | None = None
+) -> Markup:
     chart = html.chart_with_picture(plots_of(roofline), scale)
-    values = {"verdict": roofline.verdict, "table": table_of(roofline), "notes": roofline.notes}
-    return html.render("explanation", chart=chart, **values)
+    values = {"table": table_of(roofline), "layers": layers, "notes": roofline.notes}
+    return html.render("explanation", chart=chart, verdict=verdict or roofline.verdict, **values)

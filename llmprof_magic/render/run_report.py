@@ -14,6 +14,8 @@ from markupsafe import Markup
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.findings import findings
 from llmprof_magic.analysis.intervals import Interval, covered_s, union
+from llmprof_magic.analysis.layers import typical_steps
+from llmprof_magic.analysis.lines import line_rows
 from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.notes import caveats, missing_sensors
 from llmprof_magic.analysis.repeats import run_rows
@@ -26,6 +28,8 @@ from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.data.units import counted, listed, printable, show
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.render import html, roofline
+from llmprof_magic.render.layers import traced_sections
+from llmprof_magic.render.listing import listing_of
 from llmprof_magic.render.memory import MemoryChart
 from llmprof_magic.render.replay import ReplayView
 from llmprof_magic.render.report import MAX_FINDINGS, Card, Table, Tile, Unmeasured
@@ -50,6 +54,7 @@ _TOKEN_TILES = {
     "forward_latency_s": "median of {forward_calls}",
 }
 _TILES = _TOKEN_TILES | {
+    "gpu_busy_pct": "{kernels_per_step} kernels",
     "gpu_energy_per_token_j": "",
     "cpu_energy_per_token_j": "",
     "latency_s": "{requests_per_s} finished",
@@ -75,6 +80,7 @@ _NOTES_ABOVE = (
     "crashed",
     "engine_unseen",
     "hook_missing",
+    "not_traced",
     "not_counted",
     "forward_called_directly",
 )
@@ -109,7 +115,9 @@ class RunReport:
             memory=MemoryChart(breakdown(analysis)) if recording.out_of_memory else None,
             notes_above=[note.message for note in notes if note.code in _NOTES_ABOVE],
             chart_in_words=[*_gpu_lines(analysis), *_core_lines(analysis)],
+            listing=listing_of(analysis),
             table_below=table,
+            sections=traced_sections(analysis),
             notes_below=left_out + [n.message for n in notes if n.code not in _NOTES_ABOVE],
             unmeasured=_unmeasured(analysis),
         )
@@ -126,7 +134,7 @@ class RunReport:
         ]
         environment = {"started_at": recording.started_at} | recording.environment
         facts = [{"key": k, "value": html.cell_text(k, v)} for k, v in environment.items() if v]
-        sections = {}
+        sections, steps = {}, typical_steps(recording)
         if analysis.summary["output_tokens"]:
             sections["Token by token"] = ReplayView(analysis).html()
             with contextlib.suppress(LLMProfError):  # The replay says why there is no text.
@@ -141,6 +149,9 @@ class RunReport:
             "GPUs": html.records([gpu.row() for gpu in analysis.gpus]),
             "Runs": html.records(run_rows(analysis) if recording.runs else []),
             "Requests": html.records(analysis.request_rows),
+            "Lines": html.records(line_rows(analysis), words=2),
+            "Layers": html.records([row for step in steps for row in step.layers], words=2),
+            "Operators": html.records([row for step in steps for row in step.operators], words=3),
             "Spans": html.records(analysis.span_rows),
             "Environment": html.records(facts, words=2),
         }

@@ -13,6 +13,7 @@ from llmprof_magic.data.track import Floats
 # yellow, so that each shows on white and on black.
 PALETTE = ("#1a85c7", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#a39a1f", "#808080")
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, _, GREY = PALETTE
+LIT = "#f0c80040"  # The line that is pointed at, and its stretches of the timeline.
 PHASE_COLOURS = {"load": PURPLE, "prefill": ORANGE, "decode": SKY, "forward": GREEN}
 
 # Colour is never the only cue: lines in one plot also differ in dashes, given in pixels.

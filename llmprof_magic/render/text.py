@@ -7,7 +7,18 @@ from llmprof_magic.render.report import Card, Table
 def text_of(card: Card) -> str:
     width = max((len(tile.title) for tile in card.tiles), default=0)
     lines = [f"{t.title:<{width}}  {t.value:>9}  {t.detail}".rstrip() for t in card.tiles]
-    lines += [*card.chart_in_words, *table_lines(card.table_above), *table_lines(card.table_below)]
+    lines += [*card.chart_in_words, *table_lines(card.table_above)]
+    if listing := card.listing:
+        rows = (
+            [f"{row.line:>3}", printable(" " * row.indent + row.text, 48), *row.figures]
+            for row in listing.lines
+        )
+        lines += table_lines(Table.of(["Line", "", *listing.titles], rows, words=2))
+        lines += filter(None, [listing.caption])
+    lines += table_lines(card.table_below)
+    for section in card.sections:
+        lines.append(": ".join(filter(None, [section.title, section.verdict])))
+        lines += [line for table in section.tables for line in table_lines(table)]
     heading = " | ".join(filter(None, [card.title, card.state, card.subtitle]))
     lines += sentences(card)
     if card.unmeasured:  # Text cannot unfold.
@@ -29,4 +40,4 @@ def table_lines(table: Table | None) -> list[str]:
         pad = str.ljust if number < table.words else str.rjust
         width = max(map(len, column))
         column[:] = [pad(text, width) for text in column]
-    return ["  ".join(row) for row in zip(*columns, strict=True)]
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]

@@ -11,6 +11,7 @@ from llmprof_magic.data.recording import Measurements, Recording, Snapshot
 from llmprof_magic.data.units import scale_for, show, unit_suffix
 from llmprof_magic.render import bands, spec
 from llmprof_magic.render.curves import Curves, marked_if_thinned
+from llmprof_magic.render.line_bands import line_bands
 from llmprof_magic.render.spec import DASHES, PALETTE, Axis, Line, Plot, PlotGrid, Point
 
 # A limit far above the data would flatten it. Such a limit is named in the title only.
@@ -85,7 +86,7 @@ class Timeline:
         self._bands = bands.Bands(points // 2)
         self._generated = Throughput(min(points, _MAX_TOKEN_SLICES))
         self._read = Throughput(min(points, _MAX_TOKEN_SLICES))
-        self._calls_seen = self._spans_seen = 0
+        self._calls_seen = self._spans_seen = self._traces_seen = 0
         self._passes_seen: dict[int, int] = {}
         self._in_chunks = False
 
@@ -97,14 +98,17 @@ class Timeline:
         self._end_s, self._finished = max(self._recording.wall_s, 1e-6), finished
         new = self._take_new()
         panels = [*self._token_panel(new, unfinished), *extra, *self._hardware_panels()]
-        return stack(panels, self._bands.update(new, unfinished, self._end_s), self._end_s)
+        shaded = self._bands.update(new, unfinished, self._end_s)
+        return stack(panels, [*shaded, *line_bands(snapshot, shaded)], self._end_s)
 
     def _take_new(self) -> Measurements:
         recording = self._recording
         new = Measurements(
             spans=recording.spans[self._spans_seen :], calls=recording.calls[self._calls_seen :]
         )
+        new.traces = recording.traces[self._traces_seen :]
         self._spans_seen, self._calls_seen = len(recording.spans), len(recording.calls)
+        self._traces_seen = len(recording.traces)
         for number, passes in enumerate(recording.passes):
             new.passes.append(passes.part(slice(self._passes_seen.get(number, 0), None)))
             self._passes_seen[number] = len(passes.tokens)

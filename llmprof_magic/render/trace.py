@@ -6,10 +6,14 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from llmprof_magic.analysis.lines import source_at
 from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.traces import ModuleCall, Work
 from llmprof_magic.render.report import Report
 
 TraceEvent = dict[str, Any]
+_NESTED = ("module",)
 
 
 class _Slice(NamedTuple):
@@ -32,15 +36,21 @@ def trace_of(report: Report) -> bytes:
 
 def _events(label: str, analysis: Analysis) -> list[TraceEvent]:
     events = [_name("process", 0, label)]
-    groups = {"span": _spans(analysis), "request": _requests(analysis), "step": _steps(analysis)}
+    groups: dict[str, Iterable[_Slice]] = {
+        "span": _spans(analysis),
+        "request": _requests(analysis),
+        "step": _steps(analysis),
+    }
     for kind, traced in analysis.recording.events.items():
         groups[kind] = (
             _Slice(e.name, e.start_s, e.start_s + e.duration_s, e.details) for e in traced
         )
+    groups |= {"line": _lines(analysis.recording), **_traced(analysis.recording)}
     lanes = 0
     for category, slices in groups.items():
         first = lanes + 1
-        for lane, piece in _in_lanes(slices):
+        # Modules nest, which a viewer shows on one track.
+        for lane, piece in ((0, s) for s in slices) if category in _NESTED else _in_lanes(slices):
             if first + lane > lanes:
                 lanes += 1
                 events.append(_name("thread", lanes, f"{category}s"))
@@ -84,10 +94,39 @@ def _requests(analysis: Analysis) -> Iterator[_Slice]:
 
 def _steps(analysis: Analysis) -> Iterator[_Slice]:
     for block in analysis.tokens.step_blocks():
-        columns = (block[key] for key in ("phase", "start_s", "duration_s", "call", "tokens"))
-        for phase, start_s, duration_s, call, tokens in zip(*columns, strict=True):
+        keys = ("phase", "start_s", "duration_s", "call", "tokens", "traced")
+        for phase, start_s, duration_s, call, tokens, traced in zip(
+            *map(block.__getitem__, keys), strict=True
+        ):
             details = {"call": int(call), "tokens": None if math.isnan(tokens) else int(tokens)}
+            details["traced"] = bool(traced) or None
             yield _Slice(phase, start_s, start_s + duration_s, details)
+
+
+def _lines(recording: Recording) -> Iterator[_Slice]:
+    for visit in recording.visits:
+        if visit.duration_s:
+            name = f"{visit.line}: {source_at(recording.source, visit.line) or 'line'}"
+            yield _Slice(name, visit.start_s, visit.end_s, {"exact": visit.exact})
+
+
+def _traced(recording: Recording) -> dict[str, list[_Slice]]:
+    groups: dict[str, list[_Slice]] = {"module": [], "operator": [], "kernel": []}
+
+    def add(group: str, name: str, event: ModuleCall | Work, **details: Any) -> None:
+        start_s = trace.start_s + step.start_s + event.start_us / 1e6
+        groups[group].append(_Slice(name, start_s, start_s + event.duration_us / 1e6, details))
+
+    for trace in recording.traces:
+        for step in trace.steps:
+            for call in step.modules:
+                module = trace.modules[call.module]
+                add("module", module.name or module.kind, call, kind=module.kind)
+            for group, works in (("operator", step.host), ("kernel", step.device)):
+                for work in works:
+                    name, category, kernel = trace.operators[work.operator]
+                    add(group, kernel or name, work, category=category)
+    return groups
 
 
 def _counters(analysis: Analysis) -> Iterator[TraceEvent]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llmprof_magic.analysis.findings import machine, usage
+from llmprof_magic.analysis.findings import machine, usage, waiting
 from llmprof_magic.analysis.run import Analysis
 
 
@@ -21,10 +21,14 @@ _RULES: dict[str, Callable[[Analysis], str | None]] = {
     "near_memory_limit": machine.near_memory_limit,
     "cpu_with_idle_gpu": machine.cpu_with_idle_gpu,
     "offloaded": machine.offloaded,
+    "compiling": waiting.compiling,
     "no_kv_cache": usage.no_kv_cache,
     "thread_oversubscription": machine.thread_oversubscription,
+    "cpu_contention": waiting.cpu_contention,
     "gpu_shared": machine.gpu_shared,
     "throttled": machine.throttled,
+    "launch_bound": waiting.launch_bound,
+    "gc_pause": waiting.gc_pause,
     "grad_enabled": usage.grad_enabled,
     "padding_waste": usage.padding_waste,
     "cold_start": usage.cold_start,

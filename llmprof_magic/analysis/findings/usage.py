@@ -66,7 +66,8 @@ def padding_waste(analysis: Analysis) -> str | None:
 
 def cold_start(analysis: Analysis) -> str | None:
     recording = analysis.recording
-    if recording.warmup:
+    # Compiling has a finding of its own, and tracing slows the first call on purpose.
+    if recording.warmup or recording.traces or recording.events.get("compile"):
         return None
     evidence = _cold_call(recording) or _cold_pass(recording)
     lengths_s = [run.duration_s for run in analysis.runs]

@@ -1,27 +1,16 @@
 """Timing work that a device may run long after the host has asked for it."""
 
-import itertools
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from llmprof_magic.collect import torch_cuda
 from llmprof_magic.data.inference import Timing
 
 
 def event_recorder(device: Any) -> Callable[[], Any] | None:
     """Return a function that puts an event into this thread's CUDA stream; None off CUDA."""
-    if device.type != "cuda":
-        return None
-    cuda = sys.modules["torch.cuda"]
-    stream = cuda.current_stream(device)
-
-    def record() -> Any:
-        event = cuda.Event(enable_timing=True)
-        event.record(stream)
-        return event
-
-    return record
+    return torch_cuda.event_recorder(device) if device.type == "cuda" else None
 
 
 def timing_on(device: Any, record: Callable[[], Any] | None) -> Timing:
@@ -53,11 +42,4 @@ class StepClock:
         asked.append(time.perf_counter())
         events.append(self._record())
         events[-1].synchronize()
-        gaps_s = (
-            earlier.elapsed_time(later) / 1000 for earlier, later in itertools.pairwise(events)
-        )
-        device_s = list(itertools.accumulate(gaps_s, initial=0.0))
-        # No mark is reached before it is asked for, and an idle device reaches one at once, as it
-        # does the extra last one. That ties the two clocks together.
-        offset = max(host - device for host, device in zip(asked, device_s, strict=True))
-        return [offset + seconds for seconds in device_s[:-1]]
+        return torch_cuda.on_host_clock(asked, events)[:-1]

@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.installer import Function, Hooks, Patches
+from llmprof_magic.collect.engines.installer import Hooks
 from llmprof_magic.collect.engines.requests import RequestRecorder, suppress_outer_stream
 from llmprof_magic.collect.engines.streams import watched
+from llmprof_magic.collect.patches import Function, Patches
 from llmprof_magic.collect.recorder import guard, note_all, running
 from llmprof_magic.data.inference import OPENAI
 

@@ -7,6 +7,7 @@ from llmprof_magic.collect.sensors.cores import CoresSensor
 from llmprof_magic.collect.sensors.gpu import GpuSensor
 from llmprof_magic.collect.sensors.process import ProcessSensor
 from llmprof_magic.collect.sensors.rapl import RaplSensor
+from llmprof_magic.collect.sensors.run_queue import RunQueueSensor
 from llmprof_magic.collect.sensors.system_ram import SystemRamSensor
 from llmprof_magic.collect.sensors.torch_allocator import TorchSensor
 from llmprof_magic.data.metrics import METRICS, Metric
@@ -14,6 +15,7 @@ from llmprof_magic.data.metrics import METRICS, Metric
 SENSORS: list[type[Sensor]] = [
     ProcessSensor,
     CoresSensor,
+    RunQueueSensor,
     SystemRamSensor,
     TorchSensor,
     ChildrenSensor,

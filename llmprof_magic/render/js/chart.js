@@ -1,4 +1,5 @@
 import { untilIdle } from "./idle.js";
+import { lightLines } from "./light.js";
 import { Drawing, Panel, runtime } from "./panel.js";
 import { unpack } from "./unpack.js";
 import { dragToZoom } from "./zoom.js";
@@ -19,6 +20,7 @@ export class Chart extends HTMLElement {
   #end;
   #visible = false;
   #busy = false;
+  #connection;
   #sight = new IntersectionObserver((entries) => {
     this.#visible = entries.at(-1).isIntersecting;
     this.#draw();
@@ -48,12 +50,15 @@ export class Chart extends HTMLElement {
     for (const root of [document.documentElement, document.body]) {
       this.#theme.observe(root, { attributes: true });
     }
-    this.#scheme.addEventListener("change", this.#restyleSoon);
+    this.#connection = new AbortController();
+    const { signal } = this.#connection;
+    this.#scheme.addEventListener("change", this.#restyleSoon, { signal });
+    lightLines(this, (seconds) => [...this.panels.values()].at(-1)?.xAt?.(seconds), signal);
   }
 
   disconnectedCallback() {
     for (const observer of [this.#font, this.#sight, this.#theme]) observer.disconnect();
-    this.#scheme.removeEventListener("change", this.#restyleSoon);
+    this.#connection.abort();
     this.#visible = false;
     if (!this.#busy) this.#dispose();
   }
@@ -81,6 +86,7 @@ export class Chart extends HTMLElement {
         await Promise.all([...this.panels.values()].map((panel) => panel.render()));
         this.#showPicture(false);
         await new Promise(requestAnimationFrame);
+        this.dispatchEvent(new Event("drawn"));
       }
     } finally {
       this.#busy = false;

@@ -10,11 +10,12 @@ export function isBusy(scope) {
   return prompts.some(({ textContent }) => textContent.includes("*"));
 }
 
-/** Wait until the notebook is idle, or the reader points at `element`. */
+/** Wait until the notebook is idle, or the reader points at `element` or its card. */
 export async function untilIdle(element) {
   const scope = element.closest(".jp-Notebook") ?? document;
+  const target = element.closest(".llmprof-card") ?? element;
   let pause = 50;
-  while (element.isConnected && !element.matches(":hover") && isBusy(scope)) {
+  while (element.isConnected && !target.matches(":hover") && isBusy(scope)) {
     await sleep(pause);
     pause = 250;
   }

@@ -119,6 +119,12 @@ export class Panel extends Drawing {
     return Math.min(Math.max(seconds, this.range.start), this.range.end);
   }
 
+  /** How far from the left edge a time is, or else the nearer end of the axis. */
+  xAt(seconds) {
+    const scale = this.views?.get(this.parts.get("figure")).frame.x_scale;
+    return scale?.compute(Math.min(Math.max(seconds, this.range.start), this.range.end));
+  }
+
   /** Draw it. A reused one is held back, or it would be painted at each step of finding its size. */
   async render() {
     const figure = this.parts.get("figure");

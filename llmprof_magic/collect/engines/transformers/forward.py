@@ -9,16 +9,17 @@ from typing import Any
 
 from llmprof_magic.collect import overhead
 from llmprof_magic.collect.engines import clock
-from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.transformers import caches
-from llmprof_magic.collect.engines.transformers.models import describe_model
+from llmprof_magic.collect.engines.transformers.models import describe_model, weigh_module
 from llmprof_magic.collect.engines.transformers.state import (
     compile_test,
     quick_compile_test,
     thread_state,
     unhooked_caller,
 )
+from llmprof_magic.collect.patches import Function, Patches
 from llmprof_magic.collect.recorder import guard, note_all, running
+from llmprof_magic.collect.tracers import deep
 
 _TIMING = "Timing a forward pass"
 
@@ -74,7 +75,7 @@ def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str
     with guard(_TIMING), overhead.charged():
         model = vars(module)["_modules"].get("_orig_mod", module)
         if _should_time(model):
-            timed = _Pass(model, args, kwargs)
+            timed = _Pass(module, model, args, kwargs)
     if timed is None:
         return call(*args, **kwargs)
     try:
@@ -82,6 +83,10 @@ def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str
         start = time.perf_counter()
         result = call(*args, **kwargs)
         end = time.perf_counter()
+    except BaseException:
+        if timed.tracing:
+            timed.tracing.stop()
+        raise
     finally:
         thread_state.busy = False
     with guard(_TIMING), overhead.charged():
@@ -109,7 +114,11 @@ def _should_time(model: Any) -> bool:
 
 
 class _Pass:
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """One pass. `called` is the model itself, or the module that `torch.compile` put around it."""
+
+    def __init__(
+        self, called: Any, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
         self._size, self._tokens = _count_tokens(model, args, kwargs)
         keeps_graph = sys.modules["torch"].is_grad_enabled() and not model.training
         self._gradients = keeps_graph and any(p.requires_grad for p in model.parameters())
@@ -117,10 +126,17 @@ class _Pass:
         self._record = clock.event_recorder(device)
         description, timing = describe_model(model), clock.timing_on(device, self._record)
         self._logs = [recorder.pass_log(description, timing) for recorder in running()]
+        self.tracing = deep.begin(called, description, "forward", weigh_module)
         self._began = self._record and self._record()
 
     def finish(self, start: float, end: float, result: Any) -> None:
         events = (self._began, self._record()) if self._record else None
+        if self.tracing:
+            if self.tracing.is_running:
+                self.tracing.end_step()
+            self.tracing.finish()
+            for log in self._logs:
+                log.mark_traced(time.perf_counter())
         for log in self._logs:
             log.add(start, end, self._tokens, events)
         found, size = caches.cache_in(result), self._size

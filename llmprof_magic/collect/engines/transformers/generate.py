@@ -9,7 +9,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.transformers import streamers
 from llmprof_magic.collect.engines.transformers.decoding import (
     BeamSearch,
@@ -25,6 +24,7 @@ from llmprof_magic.collect.engines.transformers.state import (
     thread_state,
     unhooked_caller,
 )
+from llmprof_magic.collect.patches import Function, Patches
 from llmprof_magic.collect.recorder import guard, note_all, running
 from llmprof_magic.data.inference import CallStatus
 from llmprof_magic.errors import failure_status
@@ -63,6 +63,19 @@ def wrap_overrides(model_class: type, patches: Patches) -> None:
 
 def install_on_models(module: ModuleType, patches: Patches) -> None:
     _wrap_overrides_below(module.PreTrainedModel, patches)
+    patches.wrap(module.PreTrainedModel, "get_compiled_call", _before_compiled_steps)
+
+
+def _before_compiled_steps(original: Function) -> Function:
+    """With a static cache, `generate` compiles the decoding steps by itself."""
+
+    def get_compiled_call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if (generation := thread_state.generation) and generation.tracing:
+            generation.tracing.will_compile()
+        return original(*args, **kwargs)
+
+    return get_compiled_call
 
 
 def _wrap_overrides_below(base: Any, patches: Patches) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 from llmprof_magic import faults
 from llmprof_magic.collect import overhead
 from llmprof_magic.collect.engines.requests import suppress_outer_stream
-from llmprof_magic.collect.engines.transformers.decoding import Decoding
-from llmprof_magic.collect.engines.transformers.models import describe_model
+from llmprof_magic.collect.engines.transformers.decoding import Decoding, Speculation
+from llmprof_magic.collect.engines.transformers.models import describe_model, weigh_module
 from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.collect.tracers import deep
 from llmprof_magic.collect.window import Window
 from llmprof_magic.data.inference import TRANSFORMERS, Call, CallStatus, Counters, Request
 from llmprof_magic.data.track import FloatArray, IntArray
@@ -28,6 +29,7 @@ class Generation:
             self._recorders = running()
             self._fault: str | None = None
             self._prefill: Counters | None = None
+            self.tracing = deep.begin(model, self.model, "prefill", weigh_module)
             self._window = Window(self._recorders[0].context.gauges)
             self._start = self._window.start
         for recorder in self._recorders:
@@ -38,10 +40,14 @@ class Generation:
         watched = _watched_type(criteria.__class__)(criteria)
         watched.generation, watched.decoding = self, decoding
         self.decoding = decoding
+        if self.tracing and isinstance(decoding, Speculation):
+            self.tracing.refuse("a speculative step has no fixed shape")
         return watched
 
     def stepped(self, decoding: Decoding, input_ids: Any) -> None:
         try:
+            if self.tracing and self.tracing.is_running:
+                self.tracing.end_step()
             decoding.step(input_ids)
             if self._prefill is None and decoding.lengths:
                 self._prefill, self._window = self._window.split()
@@ -68,6 +74,8 @@ class Generation:
             for recorder in self._recorders:
                 recorder.close_call(self, call)
             self.decoding = None  # It holds tensors.
+            if self.tracing:
+                self.tracing.finish()
 
     def so_far(self, *, final: bool) -> Call | None:
         call, decoding = self._call("running", None, final=final), self.decoding
@@ -100,6 +108,7 @@ class Generation:
             step_lengths=IntArray(lengths),
             method=decoding.method,
             timing=decoding.clock.timing,
+            traced_steps=min(self.tracing.slowed_steps, len(ends_s)) if self.tracing else 0,
             engine=TRANSFORMERS,
         )
 

@@ -3,10 +3,10 @@
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.installer import Function, Patches
 from llmprof_magic.collect.engines.transformers.generate import wrap_overrides
 from llmprof_magic.collect.engines.transformers.models import describe_model
 from llmprof_magic.collect.engines.transformers.state import thread_state
+from llmprof_magic.collect.patches import Function, Patches
 from llmprof_magic.collect.recorder import guard, running
 
 

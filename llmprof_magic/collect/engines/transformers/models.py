@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from llmprof_magic.collect.engines.installer import Patches
+from llmprof_magic.collect.patches import Patches
 from llmprof_magic.collect.recorder import EventRecorder, guard, running
 from llmprof_magic.data.model_info import Architecture, Model
 
@@ -77,6 +77,13 @@ def _own_weights(module: Any, name: str, placement: Any) -> Iterator[tuple[Hasha
     packed = module._modules.get("_packed_params")
     if packed is not None and hasattr(module, "in_features"):  # torch's own quantised layers.
         yield id(packed), Weight("cpu", _matrix_size(module) * packed.dtype.itemsize)
+
+
+def weigh_module(module: Any) -> tuple[int, int]:
+    """Return the bytes of a module's own weights, and the size of its matrix if it is linear."""
+    size_bytes = sum(weight.size_bytes for _, weight in _own_weights(module, "", {}))
+    linear = hasattr(module, "in_features") or type(module).__name__ == "Conv1D"
+    return size_bytes, _matrix_size(module) if linear and size_bytes else 0
 
 
 def _offloaded_to(name: str, placement: Any) -> str:

@@ -1,0 +1,207 @@
+"""A typical traced step of each model and phase, by module and by operator."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from llmprof_magic.data.model_info import Calibration
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.traces import OUTSIDE, Module, OperatorTotal, Step, Trace
+
+Key = TypeVar("Key", bound=Hashable)
+OUTSIDE_NAME = "(outside modules)"
+LAYER_KEYS = (
+    "phase",
+    "module",
+    "count",
+    "duration_s",
+    "share_pct",
+    "weights_bytes",
+    "host_s",
+    "slowest",
+    "slowest_s",
+    "bytes_per_s",
+    "flops_per_s",
+    "roof_pct",
+    "model",
+)
+OPERATOR_KEYS = ("phase", "name", "category", "calls", "duration_s", "share_pct", "model")
+
+
+def typical_steps(recording: Recording) -> list[TypicalStep]:
+    groups: dict[tuple[str, str], list[tuple[Trace, Step]]] = defaultdict(list)
+    for trace in recording.traces:
+        for step in trace.steps:
+            groups[trace.model, step.phase].append((trace, step))
+    roofs = {model.short_name: _roof_of(recording, model) for model in recording.models}
+    return [TypicalStep(*key, steps, roofs.get(key[0])) for key, steps in groups.items()]
+
+
+def _roof_of(recording: Recording, model: Any) -> Calibration | None:
+    """Return the calibration, if it is this model's and its weights outgrow the fast cache."""
+    roof = recording.calibration
+    if not (roof and model.shape and (roof.device, roof.dtype) == (model.device, model.dtype)):
+        return None
+    return roof if model.shape.read_bytes > (roof.fast_cache_bytes or 0) else None
+
+
+def operator_rows(
+    totals: Iterable[OperatorTotal], phase: str, model: str | None
+) -> list[dict[str, Any]]:
+    """Return rows of `operators`, longest first."""
+    totals = sorted(totals, key=lambda total: -total.duration_s)
+    whole_s = sum(total.duration_s for total in totals)
+    return [
+        {
+            "phase": phase,
+            **total._asdict(),
+            "share_pct": _share(total.duration_s, whole_s),
+            "model": model,
+        }
+        for total in totals
+    ]
+
+
+def _share(part: float, whole: float) -> float | None:
+    return 100 * part / whole if whole else None
+
+
+def _medians(steps: Sequence[Mapping[Key, float]]) -> dict[Key, float]:
+    """Return each key's median over the steps. Of two, it is the quicker: noise only slows."""
+    keys = dict.fromkeys(key for step in steps for key in step)
+    return {key: statistics.median_low(step.get(key, 0) for step in steps) for key in keys}
+
+
+@dataclass
+class TypicalStep:
+    """The medians over the traced steps of one phase. On a GPU, durations are the device's."""
+
+    model: str
+    phase: str
+    steps: list[tuple[Trace, Step]]
+    roof: Calibration | None
+
+    @property
+    def on_gpu(self) -> bool:
+        return any(step.device for _, step in self.steps)
+
+    @cached_property
+    def operators(self) -> list[dict[str, Any]]:
+        times_s, calls = [], []
+        for trace, step in self.steps:
+            times_s.append(defaultdict[Any, float](float))
+            calls.append(Counter[Any]())
+            for work in step.device if self.on_gpu else step.host:
+                key = trace.operators[work.operator][:2]
+                times_s[-1][key] += work.duration_us / 1e6
+                calls[-1][key] += 1
+        counts = _medians(calls)
+        totals = (
+            OperatorTotal(name, category, int(counts[name, category]), duration_s)
+            for (name, category), duration_s in _medians(times_s).items()
+            if counts[name, category]
+        )
+        return operator_rows(totals, self.phase, self.model)
+
+    @cached_property
+    def _per_module(self) -> list[dict[Module | None, float]]:
+        """Each module's own seconds on the host and on the device, its flops and its calls."""
+        columns: list[list[dict[Module | None, float]]] = [[], [], [], []]
+        for trace, step in self.steps:
+            named: dict[int, Module | None] = {OUTSIDE: None, **dict(enumerate(trace.modules))}
+            own = [defaultdict[Module | None, float](float) for _ in columns]
+            host_s, device_s, flops, calls = own
+            host_s[None] = step.duration_s
+            for call in step.modules:
+                host_s[named[call.module]] += call.duration_us / 1e6
+                host_s[named[call.caller]] -= call.duration_us / 1e6
+                flops[named[call.module]] += call.flops
+                calls[named[call.module]] += 1
+            for work in step.device:
+                device_s[named[work.module]] += work.duration_us / 1e6
+            for column, values in zip(columns, own, strict=True):
+                column.append(values)
+        return [_medians(column) for column in columns]
+
+    @cached_property
+    def groups(self) -> dict[str, list[Module]]:
+        """The modules that ran, by the name that like ones share, in the order of their calls."""
+        groups = defaultdict(list)
+        for module, calls in self._per_module[3].items():
+            if module and calls:
+                groups[module.group].append(module)
+        return dict(groups)
+
+    @cached_property
+    def layers(self) -> list[dict[str, Any]]:
+        """A row for each group, and one for the rest. None if the modules were not seen."""
+        if not self.groups:
+            return []
+        rows = [self._layer(name, members) for name, members in self.groups.items()]
+        rows.append(self._layer(OUTSIDE_NAME, [None]))
+        whole_s = sum(row["duration_s"] for row in rows)
+        return [row | {"share_pct": _share(row["duration_s"], whole_s)} for row in rows]
+
+    def _layer(self, name: str, members: Sequence[Module | None]) -> dict[str, Any]:
+        host_s, device_s, flops, calls = self._per_module
+        own_s = {m: max((device_s if self.on_gpu else host_s).get(m, 0.0), 0.0) for m in members}
+        duration_s, slowest = sum(own_s.values()), max(own_s, key=own_s.__getitem__)
+        modules = [module for module in members if module]
+        row = dict.fromkeys(LAYER_KEYS) | {
+            "phase": self.phase,
+            "module": name,
+            "count": len(modules),
+            "duration_s": duration_s,
+            "weights_bytes": sum(module.weights_bytes for module in modules),
+            "host_s": sum(max(host_s[module], 0.0) for module in members),
+            "slowest": slowest.name if slowest else name,
+            "slowest_s": own_s[slowest],
+            "model": self.model,
+        }
+        if duration_s and (operations := sum(flops.get(module, 0) for module in modules)):
+            read = sum(module.weights_bytes * calls[module] for module in modules)
+            rates = read / duration_s, operations / duration_s
+            row["bytes_per_s"], row["flops_per_s"] = rates
+            if roof := self.roof:
+                row["roof_pct"] = 100 * max(
+                    rates[0] / roof.bytes_per_s, rates[1] / roof.flops_per_s
+                )
+        return row
+
+    def between_operators_pct(self) -> float | None:
+        """Return the host's time outside operators. It is an upper bound, as tracing adds to it."""
+        step_s = statistics.median_low(step.duration_s for _, step in self.steps)
+        busy_s = sum(row["duration_s"] for row in self.operators)
+        return _share(max(step_s - busy_s, 0), step_s) if self.groups else None
+
+    def straggler(self) -> tuple[str, float] | None:
+        """Return the module that takes far longer than its like, and by how many seconds."""
+        found = []
+        for own_s in self._per_module[:2]:
+            step_s = sum(own_s.values())
+            for members in self.groups.values():
+                *others, slowest = sorted(members, key=lambda module: own_s.get(module, 0.0))
+                if others and (slowest_s := own_s.get(slowest, 0.0)):
+                    usual_s = statistics.median(own_s.get(module, 0.0) for module in others)
+                    if slowest_s > 4 * usual_s + 0.1 * step_s:
+                        found.append((slowest.name, slowest_s - usual_s))
+        return max(found, key=lambda pair: pair[1], default=None)
+
+
+def layers_side_by_side(
+    recordings: Mapping[str, Recording],
+) -> dict[tuple[str, str], dict[str, float]]:
+    """Return the seconds of each phase and module, by label. A row's first traced model counts."""
+    found: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for label, recording in recordings.items():
+        steps = typical_steps(recording)
+        first = {step.phase: step for step in reversed(steps)}
+        for step in (step for step in steps if step is first[step.phase]):
+            for row in step.layers:
+                found[step.phase, row["module"]][label] = row["duration_s"]
+    return dict(found)

@@ -1,0 +1,1 @@
+"""Reading what torch.profiler writes, for `--deep` and `read_trace` alike."""

@@ -1,0 +1,167 @@
+"""A cell or a script whose statements say when they begin."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from types import FrameType
+
+from llmprof_magic.collect.program.listing import listing_of
+from llmprof_magic.data.lines import SourceLine
+
+NO_LINE = 0
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+_numbers = itertools.count(1)
+_programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_programs.clear)
+
+
+class Program:
+    """Statements, with a marker before each that is in no loop and no function.
+
+    A statement is known by its first line. `offset` turns a line of the tree into the user's.
+    """
+
+    def __init__(self, statements: list[ast.stmt], offset: int = 0) -> None:
+        self._number, self._offset = next(_numbers), offset
+        _programs[self._number] = self
+        self._owners: dict[int, int] = {}
+        self._after: dict[int, int] = {}
+        self._read(statements, NO_LINE)
+        nodes = [node for statement in statements for node in ast.walk(statement)]
+        has_functions = any(isinstance(node, _FUNCTIONS) for node in nodes)
+        self.loops = {node.lineno + offset for node in nodes if isinstance(node, _LOOPS)}
+        self.sampled = set(self._after) if has_functions else self.loops
+        """The marked statements inside which other statements may run."""
+        self.marked = self._with_markers(statements)
+        self.listeners: list[Callable[[int], None]] = []
+        """Each is told the line of a marked statement as it begins, and `NO_LINE` at the end."""
+        self.statement, self.markers_passed = NO_LINE, 0
+        self._frame: FrameType | None = None
+        self._thread = 0
+        self._text: list[str] | None = None
+
+    def __len__(self) -> int:
+        return len(self._after)
+
+    def _read(self, block: list[ast.stmt], previous: int) -> None:
+        """Note the statement that each line belongs to, and the one that it must come after."""
+        for node in block:
+            line = node.lineno + self._offset
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+            self._owners |= dict.fromkeys(range(first, (node.end_lineno or first) + 1), line)
+            self._after.setdefault(line, previous)
+            for inner in _blocks(node):
+                self._read(inner, line)
+            previous = line
+
+    def _with_markers(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        marked: list[ast.stmt] = []
+        for node in block:
+            if isinstance(node, _LOOPS):
+                # IPython runs each top-level node in a frame of its own, and we need the loop's.
+                node.orelse = self._with_markers(node.orelse)
+                both = ast.If(ast.Constant(True), [self._marker(node), node], [])
+                marked.append(ast.fix_missing_locations(ast.copy_location(both, node)))
+                continue
+            marked += [node] if _must_stay_first(node, marked) else [self._marker(node), node]
+            if not isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+                for inner in _blocks(node):
+                    inner[:] = self._with_markers(inner)
+            if isinstance(node, ast.With | ast.AsyncWith):
+                node.body.append(self._marker(node))  # Leaving the block is the header's time.
+        return marked
+
+    def _marker(self, node: ast.stmt) -> ast.stmt:
+        call = call_to(begin, ast.Constant(self._number), ast.Constant(node.lineno + self._offset))
+        return ast.fix_missing_locations(ast.copy_location(ast.Expr(call), node))
+
+    def enter(self, line: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        if frame and self._text is None:
+            self._text = linecache.getlines(frame.f_code.co_filename)
+        for listener in self.listeners:
+            listener(line)
+            self.markers_passed += 1
+        self.statement, self._frame, self._thread = line, frame, threading.get_ident()
+
+    def leave(self) -> None:
+        """Say that the last statement has ended."""
+        __tracebackhide__ = True
+        self.enter(NO_LINE, None)
+
+    def current_line(self) -> int:
+        """Return the innermost statement that is running. Any thread may ask."""
+        statement, top = self.statement, self._frame
+        if top is None or statement not in self.sampled:
+            return statement
+        # While a cell awaits, its frame is on no stack, but it still knows its line.
+        frame = sys._current_frames().get(self._thread)
+        while frame and frame is not top and not _is_function_of(frame, top):
+            frame = frame.f_back
+        if frame in (None, top) and statement not in self.loops:
+            return statement
+        return self._owners.get((frame or top).f_lineno, statement)
+
+    def implied_by(self, line: int) -> Iterator[int]:
+        """Yield the statements that must have run if this one has, nearest first."""
+        while line := self._after.get(line, NO_LINE):
+            yield line
+
+    @property
+    def listing(self) -> list[SourceLine]:
+        return [] if self._text is None else self._listing
+
+    @cached_property
+    def _listing(self) -> list[SourceLine]:
+        first = min(self._owners) + self._offset
+        return [each for each in listing_of(self._text or [], self._offset) if each.line >= first]
+
+
+def begin(number: int, line: int) -> None:
+    """The marker, which the profiled code calls."""
+    __tracebackhide__ = True
+    if (program := _programs.get(number)) is not None:
+        program.enter(line, sys._getframe(1))
+
+
+def call_to(function: Callable[..., object], *arguments: ast.expr) -> ast.expr:
+    """Return a call of one of our functions that needs no name in the user's namespace."""
+    module = ast.Call(
+        ast.Name("__import__", ast.Load()),
+        [ast.Constant(function.__module__)],
+        [ast.keyword("fromlist", ast.List([ast.Constant(function.__name__)], ast.Load()))],
+    )
+    return ast.Call(ast.Attribute(module, function.__name__, ast.Load()), list(arguments), [])
+
+
+def _blocks(node: ast.stmt) -> Iterator[list[ast.stmt]]:
+    clauses = [node, *getattr(node, "handlers", []), *getattr(node, "cases", [])]
+    for clause, name in itertools.product(clauses, ("body", "orelse", "finalbody")):
+        if block := getattr(clause, name, None):
+            yield block
+
+
+def _must_stay_first(node: ast.stmt, before: list[ast.stmt]) -> bool:
+    match node:
+        case ast.Expr(ast.Constant(str())):
+            return not before
+        case ast.ImportFrom("__future__"):
+            return True
+    return False
+
+
+def _is_function_of(frame: FrameType, top: FrameType) -> bool:
+    """A lambda or a generator expression is part of the statement that runs it."""
+    code = frame.f_code
+    return code.co_filename == top.f_code.co_filename and not code.co_name.startswith("<")

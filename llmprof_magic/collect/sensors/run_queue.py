@@ -1,0 +1,31 @@
+"""How long this process has waited for a core, which Linux counts for each thread."""
+
+import time
+from collections.abc import Iterator
+
+from llmprof_magic.collect import procfs
+from llmprof_magic.collect.sensors.base import Reading, Sensor
+
+
+class RunQueueSensor(Sensor):
+    """The wait of the thread that started the run: it was ready, and another had the core."""
+
+    title = "run queue"
+    min_interval_s = 2.0
+
+    @staticmethod
+    def applies() -> bool:
+        return (procfs.ROOT / "proc/thread-self/schedstat").exists()
+
+    def open(self) -> None:
+        self._file = procfs.KernelFile("proc/thread-self/schedstat")
+
+    def read(self) -> Iterator[Reading]:
+        try:
+            waited_ns = int(self._file.read().split()[1])
+        except ProcessLookupError:  # That thread has ended.
+            return
+        yield Reading("run_queue", time.perf_counter(), {"core_wait_s": waited_ns / 1e9})
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,1 @@
+"""Tracers: the collectors that find out where a run's time went."""

@@ -1,0 +1,30 @@
+"""Which statement ran when. Part of the saved format."""
+
+from dataclasses import dataclass
+
+from llmprof_magic.data.inference import Counters
+
+
+@dataclass(frozen=True, slots=True)
+class SourceLine:
+    """A logical line of the profiled code, on one row, without its strings and comments."""
+
+    line: int
+    indent: int
+    text: str
+
+
+@dataclass(slots=True)
+class Visit:
+    """An interval that one statement took. The visits of a run follow each other without gaps."""
+
+    line: int
+    start_s: float
+    duration_s: float
+    exact: bool
+    """False where sampling chose the line."""
+    counters: Counters
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s

@@ -1,0 +1,122 @@
+"""What torch.profiler saw, reduced to what the tables need. Part of the saved format."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from llmprof_magic.data.notes import Noted
+
+Category = Literal["matmul", "attention", "norm", "elementwise", "copy", "communication", "other"]
+Phase = Literal["prefill", "decode", "forward"]
+OUTSIDE = -1
+
+
+class Module(NamedTuple):
+    name: str
+    """As `named_modules` has it."""
+    group: str
+    """The name that it shares with its like, such as `model.layers.*.mlp`."""
+    kind: str
+    """Its class."""
+    weights_bytes: int
+    """Its own weights, without those of its children."""
+
+
+class ModuleCall(NamedTuple):
+    """Times are microseconds since the step began. `module` and `caller` are places in a list."""
+
+    module: int
+    caller: int
+    start_us: float
+    duration_us: float
+    flops: int
+    """The operations of a linear layer; 0 for any other."""
+
+
+class Operator(NamedTuple):
+    name: str
+    category: Category
+    kernel: str = ""
+    """For work on a GPU, the kernel that the operator launched."""
+
+
+class Work(NamedTuple):
+    """A call of an operator on the host, or a kernel on a GPU, and the module that asked for it."""
+
+    operator: int
+    module: int
+    start_us: float
+    duration_us: float
+
+
+@dataclass
+class Step:
+    phase: Phase
+    start_s: float
+    """Since its trace began."""
+    duration_s: float
+    modules: list[ModuleCall] = field(default_factory=list)
+    host: list[Work] = field(default_factory=list)
+    device: list[Work] = field(default_factory=list)
+    kernels: int = 0
+    """How much of `device` is kernels, and not copies."""
+
+    def without_modules(self) -> "Step":
+        host, device = ([w._replace(module=OUTSIDE) for w in ws] for ws in (self.host, self.device))
+        return replace(self, modules=[], host=host, device=device)
+
+
+@dataclass
+class Trace:
+    """The traced steps of one call of a model."""
+
+    model: str
+    start_s: float
+    duration_s: float
+    modules: list[Module]
+    operators: list[Operator]
+    steps: list[Step]
+
+    def check(self) -> None:
+        for step in self.steps:
+            work = step.host + step.device
+            places = [call.caller for call in step.modules] + [each.module for each in work]
+            if not (
+                all(OUTSIDE <= place < len(self.modules) for place in places)
+                and all(0 <= call.module < len(self.modules) for call in step.modules)
+                and all(0 <= each.operator < len(self.operators) for each in work)
+            ):
+                raise ValueError("a trace names a module or an operator that is not listed")
+
+
+class OperatorTotal(NamedTuple):
+    name: str
+    category: Category
+    calls: int
+    duration_s: float
+
+
+@dataclass
+class TraceTotals(Noted):
+    """The sums of a trace that somebody else took."""
+
+    label: str
+    hardware: str
+    operators: list[OperatorTotal]
+    span_s: float
+    """From the first work to the last: on the GPU if there was any, else on the host."""
+    gpu_busy_s: float | None = None
+    kernels: int | None = None
+
+    def check(self) -> None:
+        if self.span_s < 0 or any(total.duration_s < 0 for total in self.operators):
+            raise ValueError("a duration is negative")
+
+
+def covered_us(intervals: Iterable[tuple[float, float]]) -> float:
+    """Return the time that any of the intervals covers, as kernels on several streams overlap."""
+    covered, reached = 0.0, float("-inf")
+    for start, end in sorted(intervals):
+        covered += max(end - max(start, reached), 0.0)
+        reached = max(reached, end)
+    return covered
