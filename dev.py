@@ -105,7 +105,7 @@ def test_oldest() -> None:
 
 def bench() -> None:
     peers = [overlay("peers", *PEERS), overlay("optimum", "--no-deps", "optimum-benchmark")]
-    for script in ("sampling", "token_hook", "cells", "live_chart", "scale"):
+    for script in ("sampling", "token_hook", "cells", "lines_and_deep", "live_chart", "scale"):
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *peers])
         must("python", f"tests/benchmarks/{script}.py")
 

@@ -84,7 +84,8 @@ class Series:
         starts_s, ends_s, durations_s = intervals.starts_s, intervals.ends_s, intervals.durations_s
         seen_s = np.diff(np.interp([starts_s, ends_s], self.t_s, self._seen_s), axis=0)[0]
         # One failed read at an edge is no reason to give up on a short interval.
-        slack_s = 0.2 * self._has_reading(starts_s - 0.2, ends_s + 0.2)
+        near_s = min(max(0.2, 1.25 * self.interval_s), 0.5)
+        slack_s = near_s * self._has_reading(starts_s - near_s, ends_s + near_s)
         unknown = durations_s - seen_s > np.maximum(_MOST_UNSEEN * durations_s, slack_s)
         # The edges alone say nothing of what happened between them.
         unknown |= (durations_s > 1.0) & ~self._has_reading(starts_s + 1e-3, ends_s - 1e-3)

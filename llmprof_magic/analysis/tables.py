@@ -77,8 +77,8 @@ def compared_layers(recordings: dict[str, Recording]) -> pd.DataFrame:
     import pandas as pd
 
     found = layers_side_by_side(recordings)
-    index = pd.MultiIndex.from_tuples(found, names=["phase", "module"])
-    return pd.DataFrame(list(found.values()), index, list(recordings), dtype=float)
+    rows = [[*key, *(row.get(label, np.nan) for label in recordings)] for key, row in found.items()]
+    return pd.DataFrame(rows, columns=["phase", "module", *recordings])
 
 
 def requests(analysis: Analysis) -> pd.DataFrame:

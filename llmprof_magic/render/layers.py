@@ -98,7 +98,7 @@ def compared_sections(recordings: Mapping[str, Recording]) -> list[Section]:
         if label not in row:
             return ""
         first = row.get(labels[0]) if label != labels[0] else None
-        ratio = f" ({row[label] / first:.3g}\N{MULTIPLICATION SIGN})" if first else ""
+        ratio = f" ({row[label] / first:.2f}\N{MULTIPLICATION SIGN})" if first else ""
         return show("_s", row[label]) + ratio
 
     keys = sorted(sorted(found, key=spread, reverse=True)[:_MOST_COMPARED], key=lambda key: key[0])

@@ -64,10 +64,13 @@ def test_each_cell_has_a_live_chart_and_leaves_a_small_legible_card(host, tmp_pa
 
 
 def test_a_card_and_a_comparison_fetch_the_library_only_when_pointed_at(host):
-    host.run("%%llmprof a --no-live\ntime.sleep(1)")
+    host.run("%%llmprof a --no-live\ntime.sleep(0.5)\ntime.sleep(0.5)")
     host.find(".llmprof-card img")
     assert host.bytes_received() < LIBRARY_BYTES
     charts.check_each_panel(interactive(host, CHART))
+    host.run("a")
+    host.find("tr[data-line='3']").hover()
+    host.find(".llmprof-lights div")
     host.run("llmprof_magic.compare(a, a)")
     assert "baseline" in host.find(".llmprof-comparison").inner_text()
     interactive(host, SHEET)

@@ -8,11 +8,12 @@ from nbclient import NotebookClient
 from nbconvert import HTMLExporter, MarkdownExporter
 from support import charts
 from support.lab import CHART, SHEET
-from support.models import dictated
+from support.models import dictated, prompts, tiny
+from support.programs import profile_of_code
 from support.recordings import MARKUP, noisy_profile, noisy_recording, timed_profile
 from support.tools import clean_environment
 
-from llmprof_magic import Profile, compare
+from llmprof_magic import Profile, Profiler, compare
 from llmprof_magic.data.model_info import Calibration
 from llmprof_magic.profile import recording_of
 
@@ -100,6 +101,39 @@ def test_the_page_has_the_memory_the_coloured_tokens_and_a_roofline_once_taken(p
     assert page.locator(".llmprof-tokens span[title]").all_inner_texts() == [" one", " two"]
     page.locator(SHEET).scroll_into_view_if_needed()
     page.locator(f".llmprof-explanation {SHEET} img").wait_for(state="hidden")
+
+
+def test_pointing_at_a_line_lights_its_stretch_wherever_the_chart_is_zoomed(page, tmp_path):
+    profile = profile_of_code("time.sleep(0.3)\ntime.sleep(0.6)\ntime.sleep(0.3)")
+    chart = opened(page, profile, tmp_path)
+    panel, (first_s, second_s, _) = chart.locator("[data-panel=ram]"), profile.lines.duration_s
+    time_at = "(chart, x) => chart.panels.get('ram').timeAt(x)"
+    for zoomed in (False, True):
+        plain = charts.drawn(panel)
+        page.locator("tr[data-line='2']").hover()
+        box = chart.locator(".llmprof-lights div").bounding_box()
+        edges_s = [chart.evaluate(time_at, box["x"] + x) for x in (0, box["width"])]
+        assert edges_s == pytest.approx([first_s, first_s + second_s], abs=0.01)
+        assert (charts.pixels(panel) != plain).any(axis=2).mean() > (0.4 if zoomed else 0.2)
+        assert charts.alike(charts.drawn(panel), plain)
+        charts.drag(panel, 0.12, 0.9)
+
+
+def test_the_icicle_zooms_to_a_block_and_back(page, tmp_path):
+    with Profiler(deep=True) as profiler:
+        tiny("llama").generate(**prompts(3), max_new_tokens=6)
+    opened(page, profiler.result, tmp_path)
+    prefill, decode = page.locator(".llmprof-icicle").all()
+    assert prefill.bounding_box()["y"] == decode.bounding_box()["y"]
+    before, other = charts.drawn(decode), charts.drawn(prefill)
+    block = decode.locator("label", has_text="self_attn")
+    block.click()
+    assert block.bounding_box()["width"] == decode.bounding_box()["width"]
+    assert not decode.get_by_text("mlp", exact=True).is_visible()
+    assert decode.get_by_text("q_proj").is_visible()
+    assert charts.alike(charts.drawn(prefill), other)
+    decode.locator("label").first.click()
+    assert charts.alike(charts.drawn(decode), before)
 
 
 def test_with_no_widgets_the_card_is_there_and_nbconvert_shows_its_picture(page, tmp_path):

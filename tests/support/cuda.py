@@ -1,13 +1,58 @@
 """A stand-in for the few calls of `torch.cuda` that the profiler makes."""
 
 import sys
+import time
 from types import SimpleNamespace
+
+
+class Device:
+    """A queue of work, with events that behave as CUDA's do."""
+
+    def __init__(self):
+        self.free_at = 0.0
+        self.waits = 0
+
+    def launch(self, seconds):
+        self.free_at = max(self.free_at, time.perf_counter()) + seconds
+
+    def wait(self):
+        time.sleep(max(self.free_at - time.perf_counter(), 0))
+
+    def record(self):
+        event = Event()
+        event.record(self)
+        return event
+
+
+class Event:
+    def __init__(self, enable_timing=True):
+        assert enable_timing
+
+    def record(self, device):
+        device.launch(0)
+        self._device, self._at = device, device.free_at
+
+    def query(self):
+        return time.perf_counter() >= self._at
+
+    def synchronize(self):
+        self._device.waits += 1
+        time.sleep(max(self._at - time.perf_counter(), 0))
+
+    def elapsed_time(self, later):
+        if not (self.query() and later.query()):
+            raise RuntimeError("Both events must be completed")
+        return 1000 * (later._at - self._at)
 
 
 class FakeCuda:
     """Like the real one it needs an index, and asking about an unused device would start it."""
 
+    Event = Event
+
     def __init__(self, monkeypatch, uuids, *, initialized=True):
+        self.devices = [Device() for _ in uuids]
+        self.capturing = False
         self._uuids = uuids
         self._initialized = initialized
         self.current = [0] * len(uuids)
@@ -45,3 +90,13 @@ class FakeCuda:
     def synchronize(self, index):
         self._initialized = True
         self.synchronized.append(index)
+        self.devices[index].wait()
+
+    def current_stream(self, index):
+        assert self._reserved[index]
+        assert not self.capturing
+        time.sleep(1e-4)  # Even on a fake clock, no two events are recorded at one instant.
+        return self.devices[index]
+
+    def is_current_stream_capturing(self):
+        return self.capturing

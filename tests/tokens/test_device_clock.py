@@ -4,42 +4,11 @@ import time
 
 import pytest
 import torch
+from support.cuda import Device
 from support.models import counts, on_each_pass, profiled, prompts, tiny
 
 from llmprof_magic import Profiler
 from llmprof_magic.collect.engines import clock
-
-
-class Device:
-    """A queue of work, with events that behave as CUDA's do."""
-
-    def __init__(self):
-        self.free_at = 0.0
-        self.waits = 0
-
-    def launch(self, seconds):
-        self.free_at = max(self.free_at, time.perf_counter()) + seconds
-
-    def record(self):
-        self.launch(0)
-        return Event(self, self.free_at)
-
-
-class Event:
-    def __init__(self, device, at):
-        self._device, self._at = device, at
-
-    def query(self):
-        return time.perf_counter() >= self._at
-
-    def synchronize(self):
-        self._device.waits += 1
-        time.sleep(max(self._at - time.perf_counter(), 0))
-
-    def elapsed_time(self, later):
-        if not (self.query() and later.query()):
-            raise RuntimeError("Both events must be completed")
-        return 1000 * (later._at - self._at)
 
 
 @pytest.fixture

@@ -26,13 +26,15 @@ _TIMING = "Timing a forward pass"
 
 def _install(owner: Any, patches: Patches) -> None:
     traced, compiling = quick_compile_test(), compile_test()
-    own = vars(owner).get("__call__")
+    own, frames = vars(owner).get("__call__"), sys.modules["torch"]._C._dynamo.eval_frame
+    inside_compiled_code = getattr(frames, "get_eval_frame_callback", bool)
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         call = own.__get__(self) if own else super(owner, self).__call__
         if (
             traced()
+            or inside_compiled_code()
             or thread_state.busy
             or thread_state.wrapped
             or thread_state.loading
@@ -51,6 +53,9 @@ def install_on_models(module: ModuleType, patches: Patches) -> None:
 def install_on_compiled(module: ModuleType, patches: Patches) -> None:
     """Wrap the class of the module that `torch.compile(model)` gives."""
     _install(module.OptimizedModule, patches)
+    if hasattr(sys.modules["torch"]._C._dynamo.eval_frame, "get_eval_frame_callback"):
+        # Or torch would compile the wrapper too, wherever compiled code calls a module.
+        module.skip_code(module.OptimizedModule.__call__.__code__)
 
 
 def step_aside_while_compiling(module: ModuleType, patches: Patches) -> None:

@@ -1,0 +1,78 @@
+"""A step on a GPU: a real trace of the host, with planted kernels."""
+
+import itertools
+import json
+import time
+
+import pytest
+import torch
+from support import traces
+from support.models import delayed, prompts, tiny
+
+from llmprof_magic import Profiler, span
+from llmprof_magic.collect.kineto import profiler
+from llmprof_magic.collect.kineto.events import Events
+from llmprof_magic.data.model_info import Calibration
+from llmprof_magic.profile import recording_of
+
+
+@pytest.fixture
+def plant(monkeypatch, fake_clock):
+    """Each matrix product launches a kernel of so many microseconds. A step takes 10 ms."""
+
+    def run(kernel_us):
+        def with_kernels(content):
+            events, starts = json.loads(content)["traceEvents"], itertools.count(0, kernel_us)
+            for each in [e for e in events if e["name"] in ("aten::addmm", "aten::linear")]:
+                launch, kernel = traces.on_gpu("gemm", 0, next(starts), kernel_us)
+                launch |= {"pid": each["pid"], "tid": each["tid"], "ts": each["ts"] + 0.1}
+                events += [launch, kernel]
+            return Events(traces.encoded(events))
+
+        monkeypatch.setattr(profiler, "Events", with_kernels)
+        with Profiler(deep=True) as deep:
+            delayed(tiny(), 0.01, 0.01).generate(**prompts(3), max_new_tokens=9)
+        recording_of(deep.result).calibration = Calibration("cpu", "float32", 1e9, 1e9, None)
+        return deep.result
+
+    return run
+
+
+def test_the_gpus_time_is_set_against_an_untraced_step_and_given_to_its_modules(plant):
+    profile = plant(kernel_us=300)
+    # Four products in each of two layers, and the head.
+    assert profile.summary["kernels_per_step"] == 9
+    assert profile.summary["gpu_busy_pct"] == pytest.approx(27, abs=0.01)
+    layers = profile.layers.query("phase == 'decode'").set_index("module").duration_s
+    assert (layers["transformer.h.*.mlp.c_fc"], layers.sum()) == pytest.approx((6e-4, 27e-4))
+    assert set(profile.operators.category) == {"matmul"}
+    assert "waited for Python for 73%" in dict(profile.findings)["launch_bound"]
+    verdict = profile.explain().verdict
+    assert "The GPU waited for Python 73% of the time" in verdict
+    assert "larger batch" in verdict
+
+
+def test_a_busy_gpu_is_no_finding(plant):
+    profile = plant(kernel_us=1000)
+    assert "launch_bound" not in dict(profile.findings)
+    assert "The GPU worked for 90% of a step, in 9 kernels" in profile.explain().verdict
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
+def test_on_a_real_gpu_a_tiny_model_is_launch_bound_and_a_span_gets_its_queued_work():
+    model, batch = tiny().cuda(), {key: value.cuda() for key, value in prompts(5).items()}
+    model.generate(**batch, max_new_tokens=4)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    torch.cuda._sleep(500_000_000)
+    torch.cuda.synchronize()
+    spin_s = time.perf_counter() - start
+    with Profiler(deep=True) as deep:
+        with span("queues"):
+            torch.cuda._sleep(500_000_000)
+        torch.cuda.synchronize()
+        model.generate(**batch, max_new_tokens=16)
+    assert deep.result.spans.duration_s[0] == pytest.approx(spin_s, rel=0.25)
+    assert deep.result.summary["kernels_per_step"] > 20
+    assert "launch_bound" in dict(deep.result.findings)

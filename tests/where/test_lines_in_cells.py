@@ -1,0 +1,96 @@
+"""Lines through the magic in a real kernel, and through `llmprof run`."""
+
+import subprocess
+import sys
+
+import pytest
+from support.programs import by_line
+from support.tools import clean_environment
+
+from llmprof_magic import load, recover
+
+
+def column(kernel, name, result="run"):
+    return kernel.value(f"{result}.lines.set_index('line').{name}.to_dict()")
+
+
+@pytest.mark.parametrize("options", ["", "--repeat 3 --warmup 1"])
+def test_the_magic_is_line_1_and_magics_are_listed_as_typed(kernel, options):
+    cell = kernel.ok(f"%%llmprof run {options}\n\na = 1\n%env SECRET=x\n\nb = !echo SECRET\na + 1")
+    assert column(kernel, "source") == {3: "a = 1", 4: "%env …", 6: "b = !…", 7: "a + 1"}
+    assert cell.values == ["2"]
+    assert 'data-line="6"' in cell.cards[0]["text/html"]
+
+
+def test_one_statement_has_a_row_but_no_listing(kernel):
+    cell = kernel.ok("run = %llmprof time.sleep(0.01)")
+    assert column(kernel, "share_pct") == {1: 100}
+    assert "llmprof-lines" not in cell.cards[0]["text/html"]
+
+
+def test_markup_in_code_stays_text(kernel):
+    (card,) = kernel.ok("%%llmprof\nimg = b = 1\n0<img>b").cards
+    assert "0&lt;img&gt;b" in card["text/html"]
+    assert "<img>" not in card["text/html"]
+
+
+@pytest.mark.timing
+def test_an_await_in_a_loop_is_charged_to_its_line(kernel):
+    kernel.ok(
+        "%%llmprof run --quiet\nawait asyncio.sleep(0.5)\nfor _ in range(5):\n"
+        "    await asyncio.sleep(0.2)\n    await asyncio.sleep(0.1)"
+    )
+    expected = {2: 0.5, 3: 0, 4: 1.0, 5: 0.5}
+    assert column(kernel, "duration_s") == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.timing
+def test_repeats_add_up_and_each_point_of_a_sweep_has_its_own(kernel):
+    kernel.ok(
+        "%%llmprof run --repeat 3 --warmup 1 --sweep n=1,2\ntime.sleep(n / 10)\ntime.sleep(0.05)"
+    )
+    for n in (1, 2):
+        found = column(kernel, "duration_s", f"run.profiles['n={n}']")
+        assert found == pytest.approx({2: 0.3 * n, 3: 0.15}, abs=0.03)
+
+
+def test_very_many_repeats_keep_the_first_and_threads_keep_none(kernel):
+    kernel.ok("%%llmprof run --quiet --repeat 20000\na = 1\nb = 2")
+    assert kernel.value("len(run._recording.visits)") < 5000
+    assert "lines_limited" in kernel.value("run.note_codes")
+    kernel.ok("%%llmprof run --quiet --threads 2\na = 1\nb = 2")
+    assert kernel.value("run.lines.empty, 'no_lines' in run.note_codes") == (True, True)
+
+
+def test_a_failing_line_is_the_last_row_and_nested_magics_both_have_lines(kernel):
+    cell = kernel.run("%%llmprof run\n%%llmprof inner\na = 1\nfor _ in 'a':\n    1 / 0\nb = 2")
+    assert "llmprof_magic" not in cell.tracebacks[0]
+    for name in ("run", "inner"):
+        assert list(column(kernel, "source", name))[:2] == [3, 4]
+        assert 6 not in column(kernel, "source", name)
+
+
+SCRIPT = '''"""The docstring."""
+from __future__ import annotations
+import os, sys, time
+def main():
+    time.sleep(0.3)
+if __name__ == "__main__":
+    print(__doc__, sorted(name for name in globals() if name[0] != "_"))
+    main()
+    if sys.argv[1:]:
+        time.sleep(1.5); os._exit(9)
+'''
+
+
+def test_a_script_has_lines_and_so_has_its_journal(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMPROF_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "a.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "llmprof_magic", "run", "--output", "a.json", "a.py"]
+    options = {"cwd": tmp_path, "env": clean_environment(tmp_path), "capture_output": True}
+    done = subprocess.run(command, check=True, text=True, **options)
+    assert done.stdout.startswith("The docstring. ['annotations', 'main', 'os', 'sys', 'time']")
+    assert load(tmp_path / "a.json").lines.sort_values("duration_s").line.iloc[-1] == 5
+    assert subprocess.run([*command, "die"], check=False, **options).returncode == 9
+    (crashed,) = recover()
+    assert by_line(crashed, "source")[10] == "time.sleep(1.5); os._exit(9)"
