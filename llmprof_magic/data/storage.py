@@ -105,6 +105,8 @@ def _parse(content: bytes) -> Any:
         start = f'{{"format":"{FORMAT}"'.encode()
         if head and start.startswith(b"".join(head.split())[: len(start)]):
             raise FileError(f"it is truncated or damaged ({error})") from None
+        if b'"traceEvents"' in content[: 2**16]:
+            raise IsATraceError("it is a damaged trace, and no result") from None
         raise FileError("it is not an llmprof-magic result; only .json results load") from None
 
 
