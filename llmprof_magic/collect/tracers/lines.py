@@ -137,7 +137,7 @@ class LineTracer(Collector):
         with faults.guard(self.title, self.data.note):
             while not self.context.stopping.is_set():
                 with overhead.charged():
-                    period_s = (time.perf_counter() - self._sampling_since) / 100
+                    period_s = (time.perf_counter() - self._sampling_since) / 50
                     period_s = min(max(period_s, _PERIOD_S[0]), _PERIOD_S[1])
                     if self._wake.wait(period_s * jitter.uniform(0.5, 1.5)):
                         self._wake.clear()
