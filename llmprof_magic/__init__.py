@@ -11,6 +11,7 @@ from llmprof_magic import old_pickles
 from llmprof_magic.bench.functions import benchmark, benchmark_each
 from llmprof_magic.bench.models import compare_models
 from llmprof_magic.collect.engines.streams import stream
+from llmprof_magic.collect.engines.transformers.forward import watch
 from llmprof_magic.collect.recorder import span
 from llmprof_magic.comparison import Comparison, compare
 from llmprof_magic.errors import FileError, LLMProfError, OptionError
@@ -39,6 +40,7 @@ __all__ = [
     "recover",
     "span",
     "stream",
+    "watch",
     "workbench",
 ]
 

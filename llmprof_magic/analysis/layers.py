@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from llmprof_magic.data.inference import LOOP
 from llmprof_magic.data.model_info import Calibration
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.traces import OUTSIDE, Module, OperatorTotal, Step, Trace
@@ -37,9 +38,18 @@ def typical_steps(recording: Recording) -> list[TypicalStep]:
     groups: dict[tuple[str, str], list[tuple[Trace, Step]]] = defaultdict(list)
     for trace in recording.traces:
         for step in trace.steps:
-            groups[trace.model, step.phase].append((trace, step))
+            groups[trace.model, _phase_of(recording, trace, step)].append((trace, step))
     roofs = {model.short_name: _roof_of(recording, model) for model in recording.models}
     return [TypicalStep(*key, steps, roofs.get(key[0])) for key, steps in groups.items()]
+
+
+def _phase_of(recording: Recording, trace: Trace, step: Step) -> str:
+    """A forward pass may turn out to have been a step of a hand-written loop."""
+    middle_s = trace.start_s + step.duration_s / 2
+    for call in recording.calls if step.phase == "forward" else ():
+        if call.engine == LOOP and 0 <= middle_s - call.start_s < call.duration_s:
+            return "prefill" if middle_s - call.start_s < call.step_ends_s[0] else "decode"
+    return step.phase
 
 
 def _roof_of(recording: Recording, model: Any) -> Calibration | None:

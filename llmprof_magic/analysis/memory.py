@@ -46,9 +46,11 @@ def breakdown(analysis: Analysis) -> Breakdown:
         not weights and bool(summary["torch_peak_bytes"] or summary["vram_process_peak_bytes"])
     )
     resident = sum(on_device.values()) if on_device else weights.get("cpu", 0)
-    cache_bytes = _cache_peak(recording)
+    cache_bytes = _cache_peak(recording, in_vram=in_vram)
     largest = max(_caches(recording), key=lambda cache: cache.peak_bytes, default=None)
     per_token = largest and largest.token_bytes + sum(size for _, size in largest.windows)
+    if largest and largest.unexplained:
+        per_token = largest.quantised_token_bytes
     sizes = _on_gpus(analysis) if in_vram else _on_host(analysis, unified=bool(on_device))
     other = sizes["peak_bytes"] and (
         sizes["peak_bytes"] - resident - (cache_bytes or 0) - (sizes["allocator_slack_bytes"] or 0)
@@ -71,29 +73,38 @@ def _caches(recording: Recording) -> Iterator[Cache]:
     yield from (passes.cache for passes in recording.passes if passes.cache)
 
 
-def _cache_peak(recording: Recording) -> int | None:
+def _cache_peak(recording: Recording, *, in_vram: bool) -> int | None:
     """Return the caches' peak. Calls that overlap are taken to have been largest together."""
+
+    def size_of(cache: Cache) -> int:
+        return cache.peak_bytes - cache.host_bytes * in_vram
+
     changes = sorted(
         change
         for call in recording.calls
         if call.cache
         for change in (
-            (call.start_s, call.cache.peak_bytes),
-            (call.start_s + call.duration_s, -call.cache.peak_bytes),
+            (call.start_s, size_of(call.cache)),
+            (call.start_s + call.duration_s, -size_of(call.cache)),
         )
     )
     levels = itertools.accumulate(size for _, size in changes)
-    return max([*levels, *(cache.peak_bytes for cache in _caches(recording))], default=None)
+    return max([*levels, *map(size_of, _caches(recording))], default=None)
 
 
 def _on_host(analysis: Analysis, *, unified: bool) -> dict[str, Any]:
     recording = analysis.recording
     # An accelerator's share of unified memory is not all in the RSS, and cannot be added to it.
     mps = analysis.series("mps_driver_bytes").peak()
+    peak: float | None = analysis.summary["ram_peak_bytes"]
+    others: float | None = recording.others_ram_bytes
+    server = analysis.summary["children_ram_peak_bytes"]
+    if recording.pids and server and not recording.weights:  # The model is in the server.
+        peak, others = server, None if others is None else max(others - server, 0) + (peak or 0)
     return {
-        "peak_bytes": (mps and round(mps)) if unified else analysis.summary["ram_peak_bytes"],
+        "peak_bytes": (mps and round(mps)) if unified else peak,
         "allocator_slack_bytes": None,
-        "other_processes_bytes": recording.others_ram_bytes,
+        "other_processes_bytes": others,
         "unattributed_bytes": None,
         "limit_bytes": recording.ram_limit_bytes,
     }
@@ -122,13 +133,18 @@ def _on_gpus(analysis: Analysis) -> dict[str, Any]:
 def memory_unknowns(analysis: Analysis) -> Iterator[Note]:
     memory = breakdown(analysis)
     if memory.weights_bytes is None:
-        message = "No transformers model was seen, so memory is not split into weights and cache."
+        message = "No model's weights were seen, so memory is not split into weights and cache."
         yield Note("no_weights_bytes", message)
     elif memory.other_bytes is None:
         yield Note(
             "no_other_bytes",
             "Activations are unknown: the weights were not all resident, or the peak is unknown.",
         )
+    if memory.kv_cache_bytes is None and memory.weights_bytes is not None:
+        yield Note("no_kv_cache_bytes", "The model returned no cache that could be weighed.")
+    elif memory.kv_cache_bytes and memory.kv_bytes_per_token is None:
+        message = "The cache has no size a token: it is a fixed state, or its growth is irregular."
+        yield Note("no_kv_bytes_per_token", message)
     if memory.device == "RAM":
         message = "Allocator slack is known only on CUDA; in RAM it is part of the rest."
         yield Note("no_allocator_slack_bytes", message)

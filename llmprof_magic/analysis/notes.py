@@ -10,6 +10,7 @@ from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.series import stalls
 from llmprof_magic.analysis.tokens import FEWEST_FOR_TAILS
 from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S, QUANTITIES
+from llmprof_magic.data.inference import OPENAI
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import counted, listed, show
@@ -73,7 +74,7 @@ def _unseen_engines(recording: Recording) -> Iterator[Note]:
     if names := recording.environment.get("unhooked_engines"):
         cause = f"the profiler does not follow {listed(names.split(', '), 'or')}"
     elif recording.pids:
-        cause = "only the openai client's requests to a server are followed"
+        cause = "a server is followed only through the openai, anthropic and ollama clients"
     else:
         return
     yield Note(
@@ -107,15 +108,19 @@ def _output_caveats(analysis: Analysis) -> Iterator[Note]:
     calls = [call for call in analysis.recording.calls if not call.engine.sees_steps]
     if any(call.in_chunks for call in calls):
         message = "Output is counted in chunks, which may hold more than one token."
-        if any(call.is_served for call in calls):
+        if any(call.engine == OPENAI for call in calls):
             message += ' stream_options={"include_usage": True} asks a server for its counts.'
         yield Note("counted_in_chunks", message)
-    if any(call.counted_as is None and call.status == "ok" for call in calls):
-        yield Note(
-            "no_output_tokens", "Output tokens are unknown: an answer came with no usage figures."
-        )
+    if any(call.counted_as is None and call.status == "ok" for call in analysis.recording.calls):
+        message = "Output tokens are unknown: an answer had no count, or its padding is not marked."
+        yield Note("no_output_tokens", message)
     if any(not call.streamed for call in calls):
-        yield Note("not_streamed", "A call that is not streamed has no TTFT or TPOT.")
+        yield Note("not_streamed", "An answer that is not streamed has no TTFT or TPOT.")
+    if any(call.streamed and call.first_tokens is None for call in calls):
+        yield Note(
+            "pace_unknown",
+            "An answer came in bundles or bursts, or hid some tokens, so it has no TPOT or ITL.",
+        )
     if any(call.origin == "remote" for call in calls):
         yield Note(
             "remote_server",
@@ -227,11 +232,12 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
     if summary["load_s"] is None:
         yield Note("no_load_s", "No model was loaded with from_pretrained.")
     if summary["requests"] is None:
-        yield Note("no_requests", "No transformers inference, openai call or stream was seen.")
+        yield Note("no_requests", "No engine, client or stream was seen at work.")
     elif not analysis.tokens.calls:
         yield Note(
             "no_output_tokens",
-            "Forward passes outside generate are steps; they have no requests or output tokens.",
+            "Forward passes have no requests or output tokens, unless each reads the token that "
+            "the one before chose.",
         )
     else:
         if summary["prompt_tokens"] is None and summary["output_tokens"]:
@@ -242,6 +248,11 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
                 "no_tpot_s",
                 "TPOT and ITL need a request with at least two tokens, or five with --deep.",
             )
+        if any(row.request.cached_tokens is None for row in analysis.tokens.requests):
+            message = "An engine did not say what it had cached, so its prefill has no rate."
+            yield Note("no_cached_tokens", message)
+        if any(call.bundled for call in analysis.tokens.calls):
+            yield Note("no_itl_p50_s", "Output that came in bundles has no gaps between steps.")
         if summary["latency_p95_s"] is None:
             message = f"The tails of TTFT and latency need {FEWEST_FOR_TAILS} finished requests."
             yield Note("no_latency_p95_s", message)

@@ -77,7 +77,9 @@ def workload_of(analysis: Analysis) -> Workload:
         if call.step_ends_s and call.engine.sees_sizes:
             groups[call.model, call.rows, call.width].append(call)
     if not groups:
-        raise LLMProfError("it needs a generate call, and this run has none")
+        raise LLMProfError(
+            "it needs generate or a decoding loop of a torch model, and this run has neither"
+        )
     calls = max(groups.values(), key=lambda calls: sum(call.duration_s for call in calls))
     model, total_s = recording.models[calls[0].model], sum(c.duration_s for c in recording.calls)
     shape, methods = model.shape, {call.method for call in calls}
@@ -99,6 +101,7 @@ def workload_of(analysis: Analysis) -> Workload:
             not all(c and c.peak_bytes for c in caches),
             "it ran without a KV cache that can be weighed",
         ),
+        (any(c and c.unexplained for c in caches), "its cache is not understood"),
         (any(c and c.state_bytes for c in caches), "recurrent layers are not modelled"),
         (
             any(call.timing == "launch" for call in calls),
@@ -141,7 +144,7 @@ def _works(shape: Architecture, call: Call) -> list[Work]:
         moved = shape.read_bytes + sizes.cache_after(cache, batch._replace(new_tokens=new))
         return Work(phase, rows * fed, flops, moved, duration_s, total_s)
 
-    fed = max(width - max(request.cached_tokens for request in call.requests), 1)
+    fed = max(width - max(request.cached_tokens or 0 for request in call.requests), 1)
     works = [step("prefill", fed, 1, ends_s[0], ends_s[0])]
     if len(gaps := gaps_s(call)):
         gap_s = statistics.median(gaps.tolist())

@@ -11,7 +11,7 @@ from llmprof_magic.analysis.gpu import GpuReadings, GpuTotals
 from llmprof_magic.analysis.gpu_steps import step_metrics
 from llmprof_magic.analysis.intervals import Columns, Interval, Intervals, covered_s, phases_of
 from llmprof_magic.analysis.series import Series
-from llmprof_magic.analysis.tokens import Tokens
+from llmprof_magic.analysis.tokens import Tokens, total
 from llmprof_magic.data.metrics import HARDWARE_KEYS, METRICS, Metrics
 from llmprof_magic.data.recording import Recording, Run
 
@@ -28,6 +28,10 @@ REQUEST_KEYS = (
     "tpot_s",
     "latency_s",
     "method",
+    "engine",
+    "span",
+    "cached_tokens",
+    "reasoning_tokens",
 )
 _AGGREGATE = {"peak": Series.peaks, "mean": Series.means, "increase": Series.increases}
 
@@ -145,8 +149,22 @@ class Analysis:
         return bisect.bisect_left(self._run_ends_s, t_s + 1e-9)  # The next starts as one ends.
 
     @cached_property
+    def _spans_of(self) -> dict[int, list[int]]:
+        """By a call's id, the places of the spans that it began in, outermost first."""
+        spans = self.recording.spans
+        places = {span.number: place for place, span in enumerate(spans)}
+        return {
+            id(call): [
+                n for n, span in enumerate(spans) if span.start_s <= call.start_s < span.end_s
+            ]
+            if call.spans is None
+            else [places[number] for number in call.spans if number in places]
+            for call in self.recording.calls
+        }
+
+    @cached_property
     def request_rows(self) -> list[dict[str, Any]]:
-        tokens, models = self.tokens, self.recording.models
+        tokens, models, spans = self.tokens, self.recording.models, self.recording.spans
         numbers = dict(zip(map(id, tokens.calls), tokens.numbers.tolist(), strict=False))
         return [
             {
@@ -162,6 +180,10 @@ class Analysis:
                 "tpot_s": tpot_s,
                 "latency_s": latency_s if call.status == "ok" else None,
                 "method": call.method,
+                "engine": call.engine.name,
+                "span": next((spans[n].name for n in reversed(self._spans_of[id(call)])), None),
+                "cached_tokens": request.cached_tokens,
+                "reasoning_tokens": request.reasoning_tokens,
             }
             for call, request, ttft_s, tpot_s, latency_s in tokens.requests
         ]
@@ -184,7 +206,14 @@ class Analysis:
     def span_rows(self) -> list[dict[str, Any]]:
         spans = self.recording.spans
         rows = self.over_each([Interval(span.start_s, span.end_s, span.counters) for span in spans])
+        counts: list[list[int | None]] = [[] for _ in spans]
+        for call in self.recording.calls:
+            for place in self._spans_of[id(call)]:
+                counts[place] += (
+                    r.output_tokens if call.counted_as else None for r in call.requests
+                )
         return [
             {"name": span.name, "start_s": span.start_s, "duration_s": span.duration_s, **row}
-            for span, row in zip(spans, rows, strict=True)
+            | {"requests": len(own), "output_tokens": total(own or [0])}
+            for span, row, own in zip(spans, rows, counts, strict=True)
         ]

@@ -41,17 +41,18 @@ def cache_peak(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -
 def follows_formula(call: Call) -> bool:
     """Return whether `cache_peak` gives exactly what was measured, and so can be relied on."""
     batch, cache = Batch.of(call), call.cache
-    return bool(
-        batch and cache and cache_peak(cache, batch, cache.reserved_tokens) == cache.peak_bytes
-    )
+    if batch is None or cache is None or cache.unexplained:
+        return False
+    return cache_peak(cache, batch, cache.reserved_tokens) == cache.peak_bytes
 
 
-def prefill_bytes(shape: Architecture, batch: Batch) -> int:
-    """Estimate what one layer holds while it reads the prompts, and the logits."""
+def prefill_bytes(shape: Architecture, batch: Batch, at_once: int | None = None) -> int:
+    """Estimate what one layer holds while it reads `at_once` tokens of each row, and the logits."""
     rows, prompt, _ = batch
     feed_forward = 4 * shape.feed_forward + 6 * shape.hidden
     scores = 3 * shape.heads * prompt + 8 * shape.hidden if shape.eager_attention else 0
-    return rows * prompt * max(feed_forward, scores) * shape.element_bytes + _logits(shape, rows)
+    tokens = rows * (at_once or prompt)
+    return tokens * max(feed_forward, scores) * shape.element_bytes + _logits(shape, rows)
 
 
 def decode_bytes(shape: Architecture, batch: Batch, cache_bytes: int) -> int:

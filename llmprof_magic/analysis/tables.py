@@ -53,7 +53,8 @@ def gpus(analysis: Analysis) -> pd.DataFrame:
 
 
 def spans(analysis: Analysis) -> pd.DataFrame:
-    return _table(analysis.span_rows, ["name", "start_s", "duration_s", *analysis.hardware_keys])
+    keys = ["name", "start_s", "duration_s", *analysis.hardware_keys, "requests", "output_tokens"]
+    return _with_counts(_table(analysis.span_rows, keys))
 
 
 def phases(analysis: Analysis) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmprof_magic.analysis.intervals import Interval, covered_s, union
-from llmprof_magic.data.inference import UNCOUNTED, Call, Passes, Request
+from llmprof_magic.data.inference import LOOP, UNCOUNTED, Call, Passes, Request
 from llmprof_magic.data.metrics import Metrics
 from llmprof_magic.data.track import Floats
 
@@ -30,18 +30,21 @@ def timed(call: Call, request: Request) -> TimedRequest:
     if not call.has_times:
         return TimedRequest(call, request)
     if not call.streamed or not count:
-        done = call.status == "ok" and not call.engine.sees_steps
+        done = call.status == "ok" and not (call.engine.sees_steps and call.streamed)
         return TimedRequest(call, request, latency_s=call.duration_s if done else None)
     # No beam is known to be the answer before the search has ended.
     last = -1 if call.method == "beam" else bisect.bisect_left(call.step_lengths, count)
     first = max(call.traced_steps - 1, 0)
-    later = count - (call.step_lengths[first] if first else 1)
-    tpot_s = (ends_s[last] - ends_s[first]) / later if later > 0 else None
+    later = count - (call.step_lengths[first] if first else call.first_tokens or count)
+    paced = later > 0 and ends_s[last] > ends_s[first]
+    tpot_s = (ends_s[last] - ends_s[first]) / later if paced else None
     return TimedRequest(call, request, ends_s[0], tpot_s, ends_s[last])
 
 
 def gaps_s(call: Call) -> Floats:
-    """Return the length of each decoding step that was not traced."""
+    """Return the length of each decoding step that was not traced, if those are known."""
+    if call.bundled:
+        return np.empty(0)
     return np.diff(call.step_ends_s[max(call.traced_steps - 1, 0) :])
 
 
@@ -61,7 +64,8 @@ def gained(call: Call) -> Floats:
 def prefilled(call: Call) -> int | None:
     """Return the prompt tokens that the first step had to read."""
     prompts = total(request.prompt_tokens for request in call.requests)
-    return prompts and prompts - sum(request.cached_tokens for request in call.requests)
+    cached = total(request.cached_tokens for request in call.requests)
+    return None if prompts is None or cached is None else prompts - cached
 
 
 def total(counts: Iterable[int | None]) -> int | None:
@@ -79,6 +83,22 @@ def _rate(count: int | None, seconds: float) -> float | None:
     return count / seconds if count and seconds > 0 else None
 
 
+def outside_loops(calls: Sequence[Call], passes: Sequence[Passes]) -> list[Passes]:
+    """Return the forward passes that are not the steps of a hand-written loop."""
+    found = []
+    for each in passes:
+        first = 0
+        for call in sorted((c for c in calls if c.engine == LOOP), key=lambda call: call.start_s):
+            start = bisect.bisect_left(each.start_s, call.start_s - 1e-6, first)
+            if call.model == each.model and start < len(each.start_s):
+                found.append(each.part(slice(first, start)))
+                first = bisect.bisect_left(
+                    each.start_s, call.start_s + call.duration_s - 1e-6, start
+                )
+        found.append(each.part(slice(first, None)) if first else each)
+    return [each for each in found if each.start_s]
+
+
 class Tokens:
     """The requests and forward passes of a run, or of one repeat."""
 
@@ -87,6 +107,7 @@ class Tokens:
         self.passes = passes
         self.requests = [timed(call, request) for call in calls for request in call.requests]
         self.finished = [row for row in self.requests if row.call.status == "ok"]
+        self.bare_passes = outside_loops(calls, passes)
         self.busy = union(Interval(c.start_s, c.start_s + c.duration_s) for c in calls)
         """The intervals in which at least one request was running."""
 
@@ -112,12 +133,24 @@ class Tokens:
         untraced = [row for row in paced if not row.call.traced_steps] or paced
         whole = untraced if finished else []
         stepped = list({id(r.call): r.call for r in self.requests if r.ttft_s is not None}.values())
-        read = [call for call in stepped if prefilled(call) is not None]
+        # A first output that holds many tokens came long after the prefill had ended.
+        read = [c for c in stepped if prefilled(c) is not None and c.first_tokens == 1]
         prefill_s = covered_s(Interval(c.start_s, c.start_s + c.step_ends_s[0]) for c in read)
         gaps = np.concatenate([[], *map(gaps_s, stepped)])
-        answered = [row for row in self.requests if row.call.status in ("ok", "retried")]
+        # A client's retries end in an answer. A model's own retry is followed by another call.
+        answered = [
+            row
+            for row in self.requests
+            if row.call.status == "ok" or (row.call.status == "retried" and row.call.is_served)
+        ]
         output_tokens = sum(row.request.output_tokens for row in self.requests)
-        prompts = [row.request.prompt_tokens for row in self.requests if row.request.output_tokens]
+        prompts = [
+            request.prompt_tokens
+            if call.pooled_prompt_tokens is None
+            else call.pooled_prompt_tokens
+            for call, request, *_ in self.requests
+            if request.output_tokens
+        ]
         uncounted = any(row.call.counted_as is None for row in answered)
         return {
             "prompt_tokens": total(prompts),
@@ -137,7 +170,7 @@ class Tokens:
     @cached_property
     def numbers(self) -> Any:
         """The rank by starting time of each call, and then of each pass."""
-        starts_s = [[call.start_s for call in self.calls], *(p.start_s for p in self.passes)]
+        starts_s = [[call.start_s for call in self.calls], *(p.start_s for p in self.bare_passes)]
         return np.concatenate(starts_s).argsort(kind="stable").argsort()
 
     def step_blocks(self) -> Iterator[dict[str, Any]]:
@@ -156,7 +189,7 @@ class Tokens:
                     "traced": np.arange(count) < call.traced_steps,
                 }
         first = len(self.calls)
-        for passes in self.passes:
+        for passes in self.bare_passes:
             tokens = np.array(passes.tokens, dtype=float)
             rows, first = slice(first, first + len(tokens)), first + len(tokens)
             yield {

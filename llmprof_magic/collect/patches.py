@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +24,17 @@ class Patches:
         """Wrap a method or class method that `owner` itself defines. False if it has none."""
         own = vars(owner).get(name)
         function = own.__func__ if isinstance(own, classmethod) else own
-        if not inspect.isfunction(function):
+        if not callable(function) or isinstance(own, staticmethod):
             return False
         wrapper = functools.wraps(function)(wrapper_of(function))
         self.set(owner, name, wrapper if own is function else classmethod(wrapper))
         return True
+
+    def require(self, owner: type, name: str, wrapper_of: Callable[[Function], Function]) -> None:
+        """Wrap a method, or else say what is lost."""
+        if not self.wrap(owner, name, wrapper_of):
+            library = owner.__module__.partition(".")[0]
+            self.problems.append(f"Tokens may go unseen: {library} has no {name} to hook.")
 
     def set(self, owner: type, name: str, value: Any) -> None:
         if not self._undone and (owner, name) not in self._made:

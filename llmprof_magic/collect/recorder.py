@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 import time
+from collections import Counter
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from llmprof_magic import faults
 from llmprof_magic.collect.collector import Collector, Context
 from llmprof_magic.collect.passes import PassLog
 from llmprof_magic.collect.window import Window
-from llmprof_magic.data.inference import Call, Timing
+from llmprof_magic.data.inference import Call, Counters, Timing
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Measurements, Span, SpanKind
 from llmprof_magic.errors import OptionError
 
+_span_numbers = itertools.count()
+# The spans that this thread or task is in, outermost first.
+_entered: ContextVar[tuple[Window, ...]] = ContextVar("llmprof_spans", default=())
 _running: list[EventRecorder] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_running.clear)
@@ -47,6 +53,13 @@ class OpenCall(Protocol):
         """Return the call up to now, on `perf_counter`. Only a `final` one may wait for a GPU."""
 
 
+class _OpenSpan(NamedTuple):
+    name: str
+    kind: SpanKind
+    number: int
+    thread: int
+
+
 class EventRecorder(Collector):
     """The collector that spans and engines report to, from any thread."""
 
@@ -55,9 +68,10 @@ class EventRecorder(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._lock = threading.Lock()
-        self._heaviest = (False, 0)
-        self._open_spans: dict[Window, tuple[str, SpanKind]] = {}
-        self._open_calls: dict[OpenCall, int] = {}
+        self._heaviest: dict[str, tuple[bool, dict[str, int]]] = {}
+        self._thread = threading.get_ident()
+        self._open_spans: dict[Window, _OpenSpan] = {}
+        self._open_calls: dict[OpenCall, tuple[int, list[int]]] = {}
         self._pass_logs: dict[tuple[Model, Timing, int], PassLog] = {}
 
     def start(self, origin: float) -> None:
@@ -68,15 +82,15 @@ class EventRecorder(Collector):
         self.context.mark_edge()
         window = Window(self.context.gauges)
         self._mark_queue(window.start)
-        self._open_spans[window] = (name, kind)
+        self._open_spans[window] = _OpenSpan(name, kind, next(_span_numbers), threading.get_ident())
         return window
 
     def close_span(self, window: Window) -> None:
         if opened := self._open_spans.pop(window, None):
-            (name, kind), (duration_s, counters) = opened, window.close()
+            (name, kind, number, _), (duration_s, counters) = opened, window.close()
             start_s = window.start - self.origin
             self._mark_queue(window.start + duration_s)
-            self.data.spans.append(Span(name, start_s, duration_s, counters, kind))
+            self.data.spans.append(Span(name, start_s, duration_s, counters, kind, number))
             self.context.mark_edge()
 
     def _mark_queue(self, clock: float) -> None:
@@ -91,26 +105,47 @@ class EventRecorder(Collector):
                 self.data.models.append(model)
             return self.data.models.index(model)
 
-    def record_weights(self, by_device: dict[str, int], *, ran: bool) -> None:
-        """Keep the heaviest set of weights. Models that were only loaded count if none has run."""
-        if (rank := (ran, sum(by_device.values()))) >= self._heaviest:
-            self._heaviest, self.data.weights = rank, by_device
+    def record_weights(self, engine: str, by_device: dict[str, int], *, ran: bool = True) -> None:
+        """Keep each engine's heaviest weights. Those only loaded count if none of its has run."""
+        with self._lock:
+            had_run, known = self._heaviest.get(engine, (False, {}))
+            if (ran, sum(by_device.values())) >= (had_run, sum(known.values())):
+                self._heaviest[engine] = ran, by_device
+                parts = (Counter(weights) for _, weights in self._heaviest.values())
+                self.data.weights = dict(sum(parts, Counter()))
 
-    def open_call(self, source: OpenCall) -> None:
-        self._open_calls[source] = self.model_index(source.model)
+    def spans_here(self) -> list[int]:
+        """Return the spans around the caller. A worker with none is in the cell's thread's."""
+        spans = [found for window in _entered.get() if (found := self._open_spans.get(window))]
+        if not spans and threading.get_ident() != self._thread:
+            spans = [
+                each for each in list(self._open_spans.values()) if each.thread == self._thread
+            ]
+        return [each.number for each in spans]
 
-    def close_call(self, source: OpenCall, call: Call | None) -> None:
-        model = self._open_calls.pop(source, None)
-        if call and model is not None:
-            self.data.calls.append(self._own_copy(call, model))
+    def open_call(self, source: OpenCall, spans: list[int] | None = None) -> None:
+        around = self.spans_here() if spans is None else spans
+        self._open_calls[source] = self.model_index(source.model), around
 
-    def _own_copy(self, call: Call, model: int) -> Call:
+    def close_call(self, source: OpenCall, call: Call | None) -> Call | None:
+        """Keep a call that has ended, and return this recording's copy of it."""
+        opened = self._open_calls.pop(source, None)
+        if not (call and opened):
+            return None
+        self.data.calls.append(kept := self._own_copy(call, *opened))
+        return kept
+
+    def current_line(self) -> int | None:
+        return (self.context.program.current_line() or None) if self.context.program else None
+
+    def _own_copy(self, call: Call, model: int, spans: list[int]) -> Call:
         requests = call.requests
         if not self.context.options.keep_text:
             requests = [replace(request, token_ids=None) for request in requests]
-        program, start_s = self.context.program, call.start_s - self.origin
-        line = program.current_line() or None if program else None
-        return replace(call, start_s=start_s, model=model, requests=requests, line=line)
+        start_s, line = call.start_s - self.origin, call.line or self.current_line()
+        return replace(
+            call, start_s=start_s, model=model, requests=requests, line=line, spans=spans
+        )
 
     def pass_log(self, model: Model, timing: Timing) -> PassLog:
         key = (model, timing, threading.get_ident())
@@ -124,12 +159,19 @@ class EventRecorder(Collector):
         finished.passes = [log.so_far() for log in list(self._pass_logs.values())]
         now = time.perf_counter()
         spans = [
-            Span(name, window.start - self.origin, max(now - window.start, 0), kind=kind)
-            for window, (name, kind) in list(self._open_spans.items())
+            Span(
+                name,
+                window.start - self.origin,
+                max(now - window.start, 0),
+                Counters(),
+                kind,
+                number,
+            )
+            for window, (name, kind, number, _) in list(self._open_spans.items())
         ]
         calls = [
-            self._own_copy(call, model)
-            for source, model in list(self._open_calls.items())
+            self._own_copy(call, *opened)
+            for source, opened in list(self._open_calls.items())
             if (call := source.so_far(final=False))
         ]
         return finished, Measurements(spans=spans, calls=calls)
@@ -182,8 +224,11 @@ class span(contextlib.ContextDecorator):
         return span(self.name)  # A decorated function may run on several threads at once.
 
     def __enter__(self) -> None:
-        self._entered.append([(recorder, recorder.open_span(self.name)) for recorder in running()])
+        opened = [(recorder, recorder.open_span(self.name)) for recorder in running()]
+        self._entered.append(opened)
+        _entered.set((*_entered.get(), *(window for _, window in opened)))
 
     def __exit__(self, *_: object) -> None:
         for recorder, window in self._entered.pop():
             recorder.close_span(window)
+            _entered.set(tuple(each for each in _entered.get() if each is not window))

@@ -49,6 +49,7 @@ class Engine:
 
 
 TRANSFORMERS = Engine("transformers", sees_steps=True, sees_sizes=True)
+LOOP = Engine("hand-written loop", sees_steps=True, sees_sizes=True)
 OPENAI, STREAM = Engine("openai"), Engine("stream")
 _UNNAMED = Engine("")
 
@@ -59,9 +60,10 @@ class Request:
 
     prompt_tokens: int | None = None
     output_tokens: int = 0
-    cached_tokens: int = 0
-    """The prompt tokens that a given cache already held."""
+    cached_tokens: int | None = 0
+    """The prompt tokens that a cache already held. None where the engine does not say."""
     token_ids: IntArray | None = None
+    reasoning_tokens: int | None = None
 
 
 @dataclass
@@ -100,6 +102,22 @@ class Call:
     """The statement that was running when it ended."""
     traced_steps: int = 0
     """How many of its first steps were traced, which slows them."""
+    first_tokens: int | None = 1
+    """The tokens that had been made when the first output came. None leaves the pace unknown."""
+    bundled: bool = False
+    """Whether its steps are deliveries of many tokens, whose gaps are not the model's."""
+    pooled_prompt_tokens: int | None = None
+    """Its part of a count that a server gave only for several prompts together."""
+    prompt_id: int | None = None
+    """A salted hash, which only tells whether two calls of one process had the same prompt."""
+    spans: list[int] | None = None
+    """The numbers of the spans that it began in, outermost first. Older files have None."""
+    prefill_chunk: int | None = None
+    """How many tokens of a row the prefill read at a time, if not all."""
+    all_logits: bool = False
+    """Whether the prefill scored every position, and not just the last."""
+    keeps: list[str] = field(default_factory=list)
+    """What it kept of every step beside the tokens, such as "scores"."""
 
     def __post_init__(self) -> None:
         if not self.engine.name:  # An older file, when the origin told the engine.
@@ -132,7 +150,7 @@ class Call:
                 ids is not None and len(ids) != request.output_tokens
             ):
                 raise ValueError("a request's tokens do not match its steps")
-            if not 0 <= request.cached_tokens <= (request.prompt_tokens or 0) < 2**31:
+            if not 0 <= (request.cached_tokens or 0) <= (request.prompt_tokens or 0) < 2**31:
                 raise ValueError("a request's prompt count is impossible")
 
 
@@ -179,18 +197,10 @@ class Passes:
 
 # The modules of engines and clients that have no hooks. A card names one that may have run unseen.
 UNHOOKED_ENGINES = (
-    "anthropic",
-    "ctranslate2",
     "exllamav2",
-    "faster_whisper",
     "google.genai",
     "gpt4all",
-    "llama_cpp",
     "mlx_lm",
-    "ollama",
-    "onnxruntime_genai",
-    "sentence_transformers",
     "sglang",
     "tensorrt_llm",
-    "vllm",
 )

@@ -24,6 +24,10 @@ class Architecture:
     encoder: bool = False
     eager_attention: bool = False
     """Whether the scores of every pair of tokens are held at once."""
+    positions: int | None = None
+    """The longest sequence that it takes."""
+    unusual: str | None = None
+    """What it has beside attention and feed-forward blocks of known sizes."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,13 @@ class Cache:
     """The capacity of a static cache."""
     spare_tokens: int = 0
     """The part of that capacity that even the longest output would not have used."""
+    given: bool = False
+    """Whether the user made it, so that a static one keeps its capacity."""
+    host_bytes: int = 0
+    """The part of its last size that was in RAM."""
+    unexplained: str | None = None
+    """What it holds whose growth is not understood. The sizes a token then say nothing."""
+    quantised_token_bytes: int | None = None
 
 
 @dataclass(frozen=True)

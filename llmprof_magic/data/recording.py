@@ -36,6 +36,8 @@ class Span:
     duration_s: float
     counters: Counters = field(default_factory=Counters)
     kind: SpanKind = "user"
+    number: int | None = None
+    """What the calls inside it know it by."""
 
     @property
     def end_s(self) -> float:

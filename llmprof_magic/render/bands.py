@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from llmprof_magic.analysis.intervals import phases_of
+from llmprof_magic.analysis.tokens import outside_loops
 from llmprof_magic.data.recording import Measurements
 from llmprof_magic.render.spec import BLUE, PALETTE, PHASE_COLOURS, SKY, Axis, Box, Plot
 
@@ -110,7 +111,7 @@ def _bands_of(data: Measurements) -> Iterator[Band]:
             yield Band(name, start_s, end_s, PHASE_COLOURS[name], is_phase=True)
     for trace in data.traces:
         yield Band(_TRACED, trace.start_s, trace.start_s + trace.duration_s)
-    for passes in data.passes:
+    for passes in outside_loops(data.calls, data.passes):
         for start_s, duration_s in zip(passes.start_s, passes.duration_s, strict=True):
             yield Band("forward", start_s, start_s + duration_s, PHASE_COLOURS["forward"], True)
 

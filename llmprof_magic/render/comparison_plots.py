@@ -151,12 +151,13 @@ def _curves(entry: RowAnalysis, points: int) -> dict[tuple[str, str], Curve | No
         for each in (totals.vram, totals.power)
     )
     declared = [channel for channel in recording.channels if channel.panel]
+    whose, prefix = (" of --pid", "children_") if recording.pids else ("", "")
     return {
         ("Tokens generated", ""): tokens,
-        ("RAM", "_bytes"): curves.get(recording, "ram_bytes"),
+        (f"RAM{whose}", "_bytes"): curves.get(recording, f"{prefix}ram_bytes"),
         ("VRAM", "_bytes"): vram,
         ("GPU power", "_w"): power,
-        ("CPU", "_pct"): curves.get(recording, "cpu_pct"),
+        (f"CPU{whose}", "_pct"): curves.get(recording, f"{prefix}cpu_pct"),
     } | {(f"{c.panel}: {c.label}", c.column): curves.get(recording, c.column) for c in declared}
 
 

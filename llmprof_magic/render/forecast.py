@@ -16,4 +16,5 @@ _TILES = {
 
 def forecast_card(figures: Mapping[str, Any], batch: str) -> Card:
     tiles = [Tile(title, show(key, figures.get(key)), key) for key, title in _TILES.items()]
-    return Card(_VERDICTS[figures.get("fits")], "forecast", subtitle=batch, tiles=tiles)
+    title, notes = _VERDICTS[figures.get("fits")], list(filter(None, [figures.get("reason")]))
+    return Card(title, "forecast", subtitle=batch, tiles=tiles, notes_above=notes)

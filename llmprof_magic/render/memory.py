@@ -24,7 +24,9 @@ class MemoryChart:
 
     def __init__(self, memory: Breakdown) -> None:
         self.device, self._limit_bytes = memory.device, memory.limit_bytes
-        rest = "this process" if memory.weights_bytes is None else "activations and the rest"
+        rest = (
+            "the watched processes" if memory.weights_bytes is None else "activations and the rest"
+        )
         ours = _known(
             ("weights", memory.resident_weights_bytes, BLUE),
             ("KV cache", memory.kv_cache_bytes, ORANGE),
@@ -41,7 +43,7 @@ class MemoryChart:
         self.bars = []
         # Against a distant limit the parts are slivers, so they also get a bar of their own.
         if ours and (not limit or used < 0.5 * limit):
-            self.bars.append(Bar(f"This process: {show('_bytes', own)}", ours, own))
+            self.bars.append(Bar(f"This run: {show('_bytes', own)}", ours, own))
         if limit:
             caption = f"In use: {show('_bytes', used)} of {show('_bytes', max(limit, used))}"
             self.bars.append(Bar(caption, self.parts, max(limit, used)))

@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 _LONGEST_LABEL = 120
 _MAX_SPANS = 8
 _NO_TOKENS = (
-    "No tokens: no call of transformers or the openai client was seen. For another engine, loop "
-    "over llmprof_magic.stream(tokens)."
+    "No tokens: no engine that the profiler follows was at work. For another engine, loop over "
+    "llmprof_magic.stream(tokens); for a plain torch module, use llmprof_magic.watch(module)."
 )
 # The headline figures in order, each with the wording of the smaller one under it.
 _TOKEN_TILES = {
@@ -82,6 +82,7 @@ _NOTES_ABOVE = (
     "hook_missing",
     "not_traced",
     "not_counted",
+    "no_ttft_s",
     "forward_called_directly",
 )
 _INTERVAL_COLUMNS = {
@@ -175,6 +176,8 @@ def _tiles(analysis: Analysis) -> list[Tile]:
         details["ttft_s"] = "median of {requests} requests"
     elif "ttft_s" in shown:
         del details["latency_s"]
+    if not analysis.tokens.bare_passes:  # A loop's passes are its steps.
+        del details["forward_latency_s"]
     if (summary["runs"] or 0) < 2:
         del details["run_wall_s"]
     keys = [key for key in details if key in shown]

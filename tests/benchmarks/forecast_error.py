@@ -13,6 +13,13 @@ CASES = [
     ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", 4, 256, 4),
     ("HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16", 1, 64, 4),
     ("google/flan-t5-small", "float32", 8, 256, 4),
+    # One random, wide layer, so that activations outweigh everything else.
+    ("wide/llama", "float32", 2, 1024, 2),
+    ("wide/llama", "bfloat16", 2, 1024, 2),
+    ("wide/gpt_neox", "float32", 2, 1024, 2),
+    ("wide/gemma2", "float32", 2, 1024, 2),
+    ("wide/phi3", "float32", 1, 256, 2),
+    ("wide/bloom", "float32", 2, 1024, 2),
 ]
 
 
@@ -39,10 +46,12 @@ def measure(name, dtype, batch_size, prompt_tokens, new_tokens):
     small = profile(batch_size, prompt_tokens, new_tokens)
     foretold = small.forecast(4 * batch_size, prompt_tokens, new_tokens)
     real, before = profile(4 * batch_size, prompt_tokens, new_tokens).memory, small.memory
+    guess = foretold["peak_bytes"]
+    error = f"error {guess / real['peak_bytes'] - 1:+.1%}" if guess else foretold["reason"]
     return (
         f"{name.split('/')[1]:22} {dtype:9} {batch_size}x{prompt_tokens}+{new_tokens}: peak "
         f"{before['peak_bytes'] >> 20} -> {real['peak_bytes'] >> 20} MiB, "
-        f"error {foretold['peak_bytes'] / real['peak_bytes'] - 1:+.1%}, "
+        f"{error}, "
         f"cache error {foretold['kv_cache_bytes'] - real['kv_cache_bytes']} bytes"
     )
 

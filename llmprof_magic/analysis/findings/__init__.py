@@ -31,5 +31,6 @@ _RULES: dict[str, Callable[[Analysis], str | None]] = {
     "gc_pause": waiting.gc_pause,
     "grad_enabled": usage.grad_enabled,
     "padding_waste": usage.padding_waste,
+    "prefix_cached": usage.prefix_cached,
     "cold_start": usage.cold_start,
 }

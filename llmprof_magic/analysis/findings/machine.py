@@ -4,6 +4,7 @@ import itertools
 
 from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.data.inference import TRANSFORMERS
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import GIB, counted, listed, show
@@ -52,7 +53,9 @@ def thread_oversubscription(analysis: Analysis) -> str | None:
     each, cores = recording.environment.get("torch_threads"), recording.cpu_limit_cores
     if not isinstance(each, int) or not cores or _uses_a_gpu(analysis):
         return None
-    intervals = [(call.start_s, call.duration_s) for call in recording.calls]
+    intervals = [
+        (call.start_s, call.duration_s) for call in recording.calls if call.engine == TRANSFORMERS
+    ]
     intervals += [s for p in recording.passes for s in zip(p.start_s, p.duration_s, strict=True)]
     edges = sorted(edge for t_s, d_s in intervals for edge in ((t_s, 1), (t_s + d_s - 1e-6, -1)))
     at_once = max(itertools.accumulate(step for _, step in edges), default=1)

@@ -5,14 +5,14 @@ import statistics
 
 from llmprof_magic.analysis import sizes
 from llmprof_magic.analysis.run import Analysis
-from llmprof_magic.data.inference import Passes
+from llmprof_magic.data.inference import TRANSFORMERS, Passes
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import MIB, counted, show
 
 
 def no_kv_cache(analysis: Analysis) -> str | None:
     recording = analysis.recording
-    if calls := [call for call in recording.calls if call.cached is False]:
+    if calls := [c for c in recording.calls if c.cached is False and c.engine == TRANSFORMERS]:
         if (steps := sum(len(call.step_ends_s[1:]) for call in calls)) >= 2:
             return (
                 f"With no KV cache, {counted(steps, 'decoding step')} each read the whole sequence "
@@ -61,6 +61,34 @@ def padding_waste(analysis: Analysis) -> str | None:
                 f"{100 - 100 * real / positions:.0f}% of the {positions:,} {what} positions were "
                 f"padding. Try batching texts with {what}s of a like length."
             )
+    return None
+
+
+def prefix_cached(analysis: Analysis) -> str | None:
+    """A cache that the user hands to a model in this process is there on purpose."""
+    recording = analysis.recording
+    warm = recording.warmup.calls if recording.warmup else []
+    calls = [call for call in recording.calls if call.has_times and not call.engine.sees_sizes]
+    seen, repeats = {call.prompt_id for call in warm}, 0
+    for call in calls:
+        repeats += call.prompt_id is not None and call.prompt_id in seen
+        seen.add(call.prompt_id)
+    repeated = repeats and repeats >= len(calls) / 2
+    told = [r for call in calls for r in call.requests if r.cached_tokens is not None]
+    cached, read = (
+        sum(getattr(r, key) or 0 for r in told) for key in ("cached_tokens", "prompt_tokens")
+    )
+    remedy = "Try a different prompt in each request, unless yours do repeat."
+    if read and cached >= (0.5 if repeated else 0.8) * read:
+        return (
+            f"{100 * cached / read:.0f}% of the prompt tokens came from the engine's prefix cache, "
+            f"so TTFT is not that of a new prompt. {remedy}"
+        )
+    if repeated and not told:
+        return (
+            f"{repeats:,} of {counted(len(calls), 'request')} repeated a prompt, which the server "
+            f"may have answered from its prefix cache. {remedy}"
+        )
     return None
 
 

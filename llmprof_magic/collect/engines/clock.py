@@ -32,6 +32,10 @@ class StepClock:
             self._events.append(self._record())
         self.asked.append(now)
 
+    def has_arrived(self) -> bool:
+        """Return whether the device has reached the last mark, without waiting for it."""
+        return all(event.query() for event in self._events[-1:])
+
     def reached(self) -> list[float]:
         """Wait for the last mark, and return when each was reached."""
         asked = list(self.asked)

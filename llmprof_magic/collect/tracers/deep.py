@@ -103,7 +103,9 @@ class Tracing:
             tracer.data.note(code, message)
 
     def start(self, model: Any, weigh: modules.Weigh) -> None:
-        device = model.device
+        device = next(
+            (weight.device for weight in model.parameters()), sys.modules["torch"].device("cpu")
+        )
         if device.type not in ("cpu", "cuda"):
             return self.refuse(f"torch.profiler does not see the work of {device.type}")
         if profiler.is_in_use():

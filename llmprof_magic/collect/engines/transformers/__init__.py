@@ -1,12 +1,24 @@
 """Hooks into transformers: `generate`, bare forward passes and `from_pretrained`."""
 
 from llmprof_magic.collect.engines.installer import Hooks
-from llmprof_magic.collect.engines.transformers import forward, generate, loading, models, streamers
+from llmprof_magic.collect.engines.transformers import (
+    batching,
+    forward,
+    generate,
+    loading,
+    models,
+    streamers,
+)
 
 HOOKS: Hooks = [
     ("transformers.generation.utils", generate.install),
     ("transformers.generation.streamers", streamers.install),
-    ("transformers.modeling_utils", models.forget_at_the_end),
+    ("transformers.generation.continuous_batching.continuous_api", batching.install_on_manager),
+    ("transformers.generation.continuous_batching.requests", batching.install_on_requests),
+    ("sentence_transformers.base.modules.transformer", forward.install_on_embedders),
+    ("sentence_transformers.models.Transformer", forward.install_on_embedders),
+    ("torch", models.forget_at_the_end),
+    ("torch", forward.forget_loops_at_the_end),
     ("transformers.modeling_utils", forward.install_on_models),
     ("transformers.modeling_utils", loading.install_on_models),
     ("transformers.modeling_utils", generate.install_on_models),

@@ -1,14 +1,44 @@
 """Measuring a KV cache. It reads shapes and sizes only, so it never waits for a device."""
 
+import contextlib
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmprof_magic.collect.engines.transformers.models import pieces_of
 from llmprof_magic.data.model_info import Cache
 
-_NAMES = ("cache", "past_key_values", "cache_params")
+_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+_KEYS_AND_VALUES = ("keys", "values", "key_cache", "value_cache")
+_STATES = ("conv_states", "recurrent_states", "ssm_states", "conv_cache", "linear_cache")
+
+
+class _Held(NamedTuple):
+    """One tensor of a cache, and what the layer that holds it says of itself."""
+
+    name: str
+    shape: tuple[int, ...]
+    element_bytes: int
+    storages: dict[tuple[str, int], int]
+    """The bytes that it keeps alive, by device and address. A view keeps its whole base."""
+    window: int
+    capacity: int
+    cross: bool
+
+
+class Survey(NamedTuple):
+    """A cache at one moment: its tensors by their paths, and the new tokens by then."""
+
+    tensors: dict[tuple[object, ...], _Held]
+    new_tokens: int
+
+    def bytes_on(self, device: str = "") -> int:
+        storages = {
+            key: size for each in self.tensors.values() for key, size in each.storages.items()
+        }
+        return sum(size for (place, _), size in storages.items() if place.startswith(device))
 
 
 def cache_in(holder: object) -> Any:
@@ -17,50 +47,131 @@ def cache_in(holder: object) -> Any:
     return next((cache for cache in found if cache is not None), None)
 
 
-def _tensors(holder: Any, depth: int = 10) -> Iterator[Any]:
-    if isinstance(holder, sys.modules["torch"].Tensor):
-        if holder.ndim > 1:  # The others are counters.
-            yield from pieces_of(holder)
-    elif depth and isinstance(holder, list | tuple | dict):
-        for item in holder.values() if isinstance(holder, dict) else holder:
-            yield from _tensors(item, depth - 1)
-    elif depth and type(holder).__name__.endswith(("Cache", "Layer")):
-        yield from _tensors(vars(holder), depth - 1)
+def length_of(cache: Any) -> int:
+    """Return the tokens that a cache holds. One of recurrent layers alone has no length."""
+    with contextlib.suppress(AttributeError, ValueError, LookupError, TypeError, StopIteration):
+        return int(cache.get_seq_length())
+    return 0
 
 
-def held_bytes(cache: Any) -> int:
-    """Return the size of a cache's storages. A view of a longer tensor keeps all of it alive."""
-    storages = (tensor.untyped_storage() for tensor in _tensors(cache))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+def is_plain(cache: Any) -> bool:
+    """Return whether a cache only ever appends keys and values, so that one look tells all."""
+    layers = getattr(cache, "layers", None)
+    names = {type(each).__name__ for each in (cache, *(layers or ()))}
+    return names == {"DynamicCache", "DynamicLayer"}
 
 
-def describe_cache(cache: Any, rows: int, earlier_bytes: int = 0, longest: int = 0) -> Cache:
-    """Measure a cache. `longest` is the length that `generate` was allowed to reach."""
+def survey(cache: Any, new_tokens: int = 0) -> Survey:
+    return Survey(dict(_walk(cache, (), None, 12)), new_tokens)
+
+
+def _walk(holder: Any, path: tuple[object, ...], layer: Any, depth: int) -> Iterator[Any]:
+    torch = sys.modules["torch"]
+    if isinstance(holder, torch.Tensor):
+        if holder.ndim > 1 and holder.numel():  # The others are counters, or not in use.
+            yield path, _held(holder, path, layer)
+    elif not depth or isinstance(holder, torch.nn.Module):
+        return
+    elif isinstance(holder, list | tuple | dict):
+        for key, item in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+            yield from _walk(item, (*path, key), layer, depth - 1)
+    elif any(
+        kind.__name__.endswith(("Cache", "Layer", "LayerMixin")) for kind in type(holder).__mro__
+    ):
+        yield from _walk(vars(holder), path, holder, depth - 1)
+
+
+def _held(tensor: Any, path: tuple[object, ...], layer: Any) -> _Held:
+    storages = (piece.untyped_storage() for piece in pieces_of(tensor))
+    capacity = vars(layer).get("max_cache_len") or 0 if layer is not None else 0
+    sliding = getattr(layer, "is_sliding", False) is True
+    return _Held(
+        name=next((key for key in reversed(path) if isinstance(key, str)), ""),
+        shape=tuple(tensor.shape),
+        element_bytes=tensor.element_size(),
+        storages={(each.device.type, each.data_ptr()): each.nbytes() for each in storages},
+        window=(getattr(layer, "sliding_window", None) or capacity) if sliding else 0,
+        capacity=capacity,
+        cross="cross_attention_cache" in path,
+    )
+
+
+def describe_cache(
+    cache: Any, rows: int, new_tokens: int = 0, earlier: Survey | None = None, longest: int = 0
+) -> Cache | None:
+    """Measure a cache, or return None if no tensor is found in it.
+
+    What grows with a token is told from `earlier`, the same cache at a shorter length. `longest` is
+    the length that `generate` was allowed to reach.
+    """
+    now = survey(cache, new_tokens)
+    if not now.tensors:
+        return None
     by_window: Counter[int] = Counter()
-    reserved = state_bytes = 0
-    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
-        size = getattr(layer, "max_cache_len", None) or 0
-        sliding = getattr(layer, "is_sliding", False)
-        by_window[(getattr(layer, "sliding_window", None) or size) if sliding else 0] += (
-            _token_bytes(layer)
-        )
-        reserved = max(reserved, size)
-        state_bytes += held_bytes([v for k, v in vars(layer).items() if k.endswith("_states")])
-    cross = getattr(getattr(cache, "cross_attention_cache", None), "layers", ())
+    encoder_bytes = state_bytes = 0
+    unexplained, counted = None, set[tuple[str, int]]()
+    for path, held in now.tensors.items():
+        if counted >= held.storages.keys() and held.name not in _KEYS_AND_VALUES:
+            continue  # Another name for the same tensor.
+        counted |= held.storages.keys()
+        before = earlier.tensors.get(path) if earlier else None
+        grown = new_tokens - earlier.new_tokens if earlier else 0
+        size = held.element_bytes * math.prod(held.shape) // max(rows, 1)
+        axis = _token_axis(held, before, grown)
+        if axis is not None and held.cross:
+            encoder_bytes += size // held.shape[axis]
+        elif axis is not None:
+            by_window[held.window] += size // held.shape[axis]
+        elif _is_state(held, before, grown):
+            state_bytes += sum(held.storages.values()) // max(rows, 1)
+        else:
+            unexplained = unexplained or held.name or "tensors"
+    reserved = (
+        max(held.capacity for held in now.tensors.values() if not held.cross) if by_window else 0
+    )
+    quantised = _quantised_token_bytes(cache, now, rows)
     return Cache(
-        peak_bytes=max(held_bytes(cache), earlier_bytes),
+        peak_bytes=max(now.bytes_on(), earlier.bytes_on() if earlier else 0),
         rows=rows,
         token_bytes=by_window.pop(0, 0),
         windows=tuple(sorted(by_window.items())),
-        encoder_token_bytes=sum(map(_token_bytes, cross)),
-        state_bytes=state_bytes // max(rows, 1),
+        encoder_token_bytes=encoder_bytes,
+        state_bytes=state_bytes,
         reserved_tokens=reserved or None,
         spare_tokens=int(reserved == longest > 0),
+        host_bytes=now.bytes_on("cpu"),
+        unexplained="quantised keys and values" if quantised else unexplained,
+        quantised_token_bytes=quantised,
     )
 
 
-def _token_bytes(layer: Any) -> int:
-    pair: list[Any] = [getattr(layer, name, None) for name in ("keys", "values")]
-    return sum(
-        t.shape[1] * t.shape[3] * t.element_size() for t in pair if getattr(t, "ndim", 0) == 4
-    )
+def _token_axis(held: _Held, before: _Held | None, grown: int) -> int | None:
+    """Return the axis that has a place for each token, if the tensor has one."""
+    if held.name in _KEYS_AND_VALUES and len(held.shape) == 4:
+        return 2
+    if held.name in _STATES:
+        return None
+    if held.capacity and held.shape[1:].count(held.capacity) == 1:
+        return held.shape.index(held.capacity, 1)
+    if before and grown and len(before.shape) == len(held.shape):
+        changes = [new - old for old, new in zip(before.shape, held.shape, strict=True)]
+        if sorted(changes) == [0] * (len(changes) - 1) + [grown]:
+            return changes.index(grown)
+    return None
+
+
+def _is_state(held: _Held, before: _Held | None, grown: int) -> bool:
+    """A tensor of another name that has not grown yet may still do so, every so many tokens."""
+    steady = bool(before and grown and before.shape == held.shape)
+    return held.name in _STATES or (steady and not held.name)
+
+
+def _quantised_token_bytes(cache: Any, now: Survey, rows: int) -> int | None:
+    """Return what a token takes once it has left the few that are kept unquantised."""
+    packed = {
+        p: h for p, h in now.tensors.items() if any(str(k).startswith("_quantized") for k in p)
+    }
+    if not packed:
+        return None
+    recent = max((h.shape[2] for h in now.tensors.values() if h.name == "keys"), default=0)
+    return round(Survey(packed, 0).bytes_on() / (rows * (int(cache.get_seq_length()) - recent)))

@@ -1,16 +1,18 @@
 """The steps and tokens of each kind of decoding loop. Steps are not tokens."""
 
 import bisect
-import contextlib
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from llmprof_magic.collect.engines.clock import StepClock
 from llmprof_magic.collect.engines.transformers import caches
-from llmprof_magic.collect.engines.transformers.caches import cache_in
 from llmprof_magic.data.inference import Call, Method, Request
+from llmprof_magic.data.model_info import Cache
 from llmprof_magic.data.track import IntArray
+
+_KEPT = ("scores", "logits", "attentions", "hidden_states")
 
 
 class Prompts:
@@ -30,10 +32,7 @@ class Prompts:
             # transformers 5 drops a mask of all ones, and keeps its length.
             masked = getattr(arguments["generation_config"], "_mask_length", None) or 0
             self.width = max(masked, width if embeddings is None else embeddings.shape[1])
-            cache = cache_in(arguments)
-            # A cache of recurrent layers alone has no length.
-            with contextlib.suppress(AttributeError, ValueError):
-                self._cached = int(cache.get_seq_length())
+            self._cached = caches.length_of(caches.cache_in(arguments))
         if self._mask is None or getattr(self._mask, "ndim", 0) != 2 or len(self._mask) != rows:
             self._mask = None
 
@@ -63,22 +62,32 @@ class Decoding:
         self._prompts = Prompts(model, input_ids, arguments)
         self._latest: Any = None
         self._config = arguments["generation_config"]
-        self._cache, self._prefill_cache_bytes = caches.cache_in(arguments), 0
+        self._all_logits = not (arguments.get("logits_to_keep") or model.config.is_encoder_decoder)
+        self.cache = caches.cache_in(arguments)
+        """The latest that the model has returned, which may not be the one that it was given."""
+        self._after_prefill: caches.Survey | None = None
         self._prepare(self._config, arguments["stopping_criteria"])
 
     def prefilled(self) -> None:
-        """Measure a cache with a sliding window, which is largest just after the prefill."""
-        if any(getattr(self._cache, "is_sliding", ())):
-            self._prefill_cache_bytes = caches.held_bytes(self._cache)
+        """Look at the cache early, to learn what grows. A sliding window is also largest now."""
+        if not caches.is_plain(self.cache):
+            self._after_prefill = caches.survey(self.cache, self.lengths[-1])
 
     def add_sizes(self, call: Call) -> None:
         config = self._config
         call.rows, call.width = self._rows, self._prompts.width
         call.rows_per_prompt = max(config.num_beams or 1, config.num_return_sequences or 1)
         call.cached = config.use_cache is not False
-        if self._cache is not None or not call.cached:
-            earlier, longest = self._prefill_cache_bytes, config.max_length or 0
-            call.cache = caches.describe_cache(self._cache, self._rows, earlier, longest)
+        call.prefill_chunk = getattr(config, "prefill_chunk_size", None)
+        call.all_logits = self._all_logits
+        if config.return_dict_in_generate:
+            call.keeps = [name for name in _KEPT if getattr(config, f"output_{name}", False)]
+        new, longest = (self.lengths or [0])[-1], config.max_length or 0
+        cache = caches.describe_cache(self.cache, self._rows, new, self._after_prefill, longest)
+        if cache:
+            call.cache = replace(cache, given=not config.cache_implementation)
+        elif not call.cached:
+            call.cache = Cache(0, self._rows)
 
     def _prepare(self, config: Any, criteria: Any) -> None:
         """Read the settings that this kind needs."""

@@ -1,16 +1,22 @@
 """Forward passes outside `generate`. One wrapper sees them all, and taxes no inner layer."""
 
-import inspect
+import contextlib
+import functools
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from llmprof_magic.collect import overhead
 from llmprof_magic.collect.engines import clock
-from llmprof_magic.collect.engines.transformers import caches
-from llmprof_magic.collect.engines.transformers.models import describe_model, weigh_module
+from llmprof_magic.collect.engines.transformers import caches, loops
+from llmprof_magic.collect.engines.transformers.inputs import inputs_of
+from llmprof_magic.collect.engines.transformers.models import (
+    describe_model,
+    device_of,
+    weigh_module,
+)
 from llmprof_magic.collect.engines.transformers.state import (
     compile_test,
     quick_compile_test,
@@ -20,8 +26,11 @@ from llmprof_magic.collect.engines.transformers.state import (
 from llmprof_magic.collect.patches import Function, Patches
 from llmprof_magic.collect.recorder import guard, note_all, running
 from llmprof_magic.collect.tracers import deep
+from llmprof_magic.errors import OptionError, failure_status
 
+ModuleT = TypeVar("ModuleT")
 _TIMING = "Timing a forward pass"
+_watched: list[Any] = []
 
 
 def _install(owner: Any, patches: Patches) -> None:
@@ -58,6 +67,53 @@ def install_on_compiled(module: ModuleType, patches: Patches) -> None:
         module.skip_code(module.OptimizedModule.__call__.__code__)
 
 
+def install_on_embedders(module: ModuleType, patches: Patches) -> None:
+    """sentence-transformers calls its model's `forward` itself, past the wrapper of `__call__`."""
+
+    def wrapper_of(original: Function) -> Function:
+        def forward(self: Any, features: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            call = functools.partial(original, self, features, *args, **kwargs)
+            model = self._modules.get("model", self._modules.get("auto_model"))
+            if model is None or thread_state.busy or compile_test()():
+                return call()
+            return _timed(model, lambda **_: call(), (), features)
+
+        return forward
+
+    if hasattr(module, "Transformer"):
+        patches.require(module.Transformer, "forward", wrapper_of)
+
+
+def forget_loops_at_the_end(_: ModuleType, patches: Patches) -> None:
+    patches.undoing.callback(loops.latest.clear)
+
+
+@contextlib.contextmanager
+def watch(module: ModuleT) -> Iterator[ModuleT]:
+    """See a plain `torch.nn.Module` as a transformers model is seen: `with watch(model): ...`.
+
+    Inside a profile, each call of it is a forward pass, a decoding loop over it is a request, and
+    its weights are measured. Its token ids must be its first argument.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        raise OptionError(f"watch needs a torch.nn.Module, not a {type(module).__name__}.")
+    patches, inner = Patches(), _inner_model(module)
+    _watched.append(inner)
+    try:
+        _install(type(module), patches)
+        yield module
+    finally:
+        patches.undo()
+        _watched.remove(inner)
+
+
+def _inner_model(module: Any) -> Any:
+    """Return the model itself, if `torch.compile` has put a module around it."""
+    return vars(module)["_modules"].get("_orig_mod", module)
+
+
 def step_aside_while_compiling(module: ModuleType, patches: Patches) -> None:
     """Lift the wrapper during compilation, or the graph would be recompiled once it had gone."""
     handler = module.callback_handler
@@ -78,19 +134,19 @@ def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str
     __tracebackhide__ = True
     timed = None
     with guard(_TIMING), overhead.charged():
-        model = vars(module)["_modules"].get("_orig_mod", module)
+        model = _inner_model(module)
         if _should_time(model):
             timed = _Pass(module, model, args, kwargs)
     if timed is None:
         return call(*args, **kwargs)
     try:
         thread_state.busy = True
-        start = time.perf_counter()
+        start = timed.begin()
         result = call(*args, **kwargs)
         end = time.perf_counter()
-    except BaseException:
-        if timed.tracing:
-            timed.tracing.stop()
+    except BaseException as error:
+        with guard(_TIMING):
+            timed.fail(error)
         raise
     finally:
         thread_state.busy = False
@@ -101,7 +157,7 @@ def _timed(module: Any, call: Function, args: Sequence[Any], kwargs: Mapping[str
 
 def _should_time(model: Any) -> bool:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    if not running() or not isinstance(model, base):
+    if not running() or not (isinstance(model, base) or any(model is each for each in _watched)):
         return False
     cuda = sys.modules["torch.cuda"]
     if cuda.is_initialized() and cuda.is_current_stream_capturing():
@@ -124,56 +180,44 @@ class _Pass:
     def __init__(
         self, called: Any, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._size, self._tokens = _count_tokens(model, args, kwargs)
+        self._inputs = inputs_of(model, args, kwargs)
         keeps_graph = sys.modules["torch"].is_grad_enabled() and not model.training
         self._gradients = keeps_graph and any(p.requires_grad for p in model.parameters())
-        device = model.device
+        device = device_of(model)
         self._record = clock.event_recorder(device)
         description, timing = describe_model(model), clock.timing_on(device, self._record)
         self._logs = [recorder.pass_log(description, timing) for recorder in running()]
-        self.tracing = deep.begin(called, description, "forward", weigh_module)
+        self._loop = loops.loop_for(model, description, self._inputs)
+        self._tracing = deep.begin(called, description, "forward", weigh_module)
         self._began = self._record and self._record()
+
+    def begin(self) -> float:
+        start = time.perf_counter()
+        if self._loop:
+            self._loop.start = self._loop.start or start
+        return start
+
+    def fail(self, error: BaseException) -> None:
+        if self._tracing:
+            self._tracing.stop()
+        if self._loop:
+            self._loop.end(failure_status(error))
 
     def finish(self, start: float, end: float, result: Any) -> None:
         events = (self._began, self._record()) if self._record else None
-        if self.tracing:
-            if self.tracing.is_running:
-                self.tracing.end_step()
-            self.tracing.finish()
-            for log in self._logs:
+        size, found, cache = self._inputs.shape, caches.cache_in(result), None
+        try:
+            if self._loop:
+                cache = self._loop.passed(result, found, traced=bool(self._tracing))
+            elif size:
+                cache = caches.describe_cache(found, size[0])
+        finally:
+            if self._tracing:
+                if self._tracing.is_running:
+                    self._tracing.end_step()
+                self._tracing.finish()
+        for log in self._logs:
+            if self._tracing:
                 log.mark_traced(time.perf_counter())
-        for log in self._logs:
-            log.add(start, end, self._tokens, events)
-        found, size = caches.cache_in(result), self._size
-        cache = None if found is None or size is None else caches.describe_cache(found, size[0])
-        for log in self._logs:
+            log.add(start, end, self._inputs.tokens, events)
             log.tally(size, self._gradients, cache)
-
-
-def _count_tokens(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Return the batch's shape and its tokens: on a device a tensor, as reading it would wait."""
-    given = {model.main_input_name: args[0], **kwargs} if args else kwargs
-    for side in ("", "decoder_"):
-        ids = given.get(f"{side}input_ids")
-        if ids is not None:
-            shape = (1, *ids.shape)[-2:]
-        elif (embeddings := given.get(f"{side}inputs_embeds")) is not None:
-            shape = embeddings.shape[:2]
-        else:
-            continue
-        if not side and given.get("encoder_outputs") is not None:
-            continue  # The encoder has read them already.
-        mask: Any = given.get(f"{side}attention_mask")
-        if not side and mask is None and len(args) > 1:
-            mask = _positional_mask(model, args)
-        if getattr(mask, "ndim", 0) != 2 or shape == (1, 1):
-            return shape, shape[0] * shape[1]
-        # With a cache, the mask also covers the tokens of earlier passes.
-        count = mask[:, -shape[1] :].count_nonzero()
-        return shape, int(count) if count.device.type == "cpu" else count
-    return None, None
-
-
-def _positional_mask(model: Any, args: Sequence[Any]) -> Any:
-    names = inspect.signature(model.forward).parameters
-    return dict(zip(names, args, strict=False)).get("attention_mask")

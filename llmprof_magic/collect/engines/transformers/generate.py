@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from llmprof_magic.collect.engines.transformers import streamers
+from llmprof_magic.collect.engines.transformers import caches, streamers, whisper
 from llmprof_magic.collect.engines.transformers.decoding import (
     BeamSearch,
     Decoding,
@@ -25,7 +25,7 @@ from llmprof_magic.collect.engines.transformers.state import (
     unhooked_caller,
 )
 from llmprof_magic.collect.patches import Function, Patches
-from llmprof_magic.collect.recorder import guard, note_all, running
+from llmprof_magic.collect.recorder import guard, running
 from llmprof_magic.data.inference import CallStatus
 from llmprof_magic.errors import failure_status
 
@@ -36,6 +36,7 @@ def install(module: ModuleType, patches: Patches) -> None:
     wrappers: dict[str, Callable[[Function], Function]] = {
         "generate": _around_generate,
         "_prepare_generation_config": _at_unwrapped_start,
+        "_update_model_kwargs_for_generation": _after_each_pass,
         "_sample": functools.partial(_around_loop, Sampling),
         "_beam_search": functools.partial(_around_loop, BeamSearch),
         "_update_finished_beams": functools.partial(_around_helper, BeamSearch),
@@ -50,8 +51,6 @@ def install(module: ModuleType, patches: Patches) -> None:
             f"Some tokens may go uncounted: transformers {sys.modules['transformers'].__version__} "
             f"has no {', '.join(moved)} to hook."
         )
-    for parent in mixin.__mro__:
-        patches.wrap(parent, "generate_batch", _around_continuous_batching)
 
 
 def wrap_overrides(model_class: type, patches: Patches) -> None:
@@ -59,6 +58,8 @@ def wrap_overrides(model_class: type, patches: Patches) -> None:
     for owner in model_class.__mro__:
         if "generate" in vars(owner):
             patches.wrap(owner, "generate", _around_generate)
+        patches.wrap(owner, "generate_with_fallback", whisper.around_window)
+        patches.wrap(owner, "_need_fallback", whisper.around_judgement)
 
 
 def install_on_models(module: ModuleType, patches: Patches) -> None:
@@ -95,7 +96,7 @@ def _end(status: CallStatus, result: Any = None) -> None:
     generation, thread_state.generation = thread_state.generation, None
     if generation:
         with guard(_COUNTING):
-            generation.end(status, result)
+            whisper.tried(generation.end(status, result))
 
 
 def _around_generate(original: Function) -> Function:
@@ -196,11 +197,16 @@ def _around_helper(kind: type[Decoding], original: Function) -> Function:
     return helper
 
 
-def _around_continuous_batching(original: Function) -> Function:
-    def generate_batch(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        message = "Continuous batching shows only as forward passes; its requests are not counted."
-        note_all("not_counted", message)
-        return original(*args, **kwargs)
+def _after_each_pass(original: Function) -> Function:
+    """Follow the cache that the model returns. An adapter may have put its own in our place."""
+    compiling = quick_compile_test()
 
-    return generate_batch
+    def update(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        updated = original(*args, **kwargs)
+        generation = None if compiling() or thread_state.drafting else thread_state.generation
+        if generation and generation.decoding:
+            generation.decoding.cache = caches.cache_in(updated)
+        return updated
+
+    return update

@@ -10,7 +10,7 @@ from llmprof_magic.collect import overhead
 from llmprof_magic.collect.engines.requests import suppress_outer_stream
 from llmprof_magic.collect.engines.transformers.decoding import Decoding, Speculation
 from llmprof_magic.collect.engines.transformers.models import describe_model, weigh_module
-from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.collect.recorder import EventRecorder, guard, running
 from llmprof_magic.collect.tracers import deep
 from llmprof_magic.collect.window import Window
 from llmprof_magic.data.inference import TRANSFORMERS, Call, CallStatus, Counters, Request
@@ -57,7 +57,8 @@ class Generation:
                 faults.report("Timing a step", error)
             self._fault = describe(error)
 
-    def end(self, status: CallStatus, result: Any) -> None:
+    def end(self, status: CallStatus, result: Any) -> dict[EventRecorder, Call]:
+        """Close the call, and return each recording's copy of it."""
         call = None
         try:
             counters = self._window.close()[1]
@@ -71,11 +72,11 @@ class Generation:
             elif call:
                 call.prefill = counters
         finally:
-            for recorder in self._recorders:
-                recorder.close_call(self, call)
+            kept = {each: own for each in self._recorders if (own := each.close_call(self, call))}
             self.decoding = None  # It holds tensors.
             if self.tracing:
                 self.tracing.finish()
+        return kept
 
     def so_far(self, *, final: bool) -> Call | None:
         call, decoding = self._call("running", None, final=final), self.decoding

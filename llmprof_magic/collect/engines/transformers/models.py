@@ -1,5 +1,8 @@
 """Describing a model in plain data: its name, its architecture, and the bytes of its weights."""
 
+import contextlib
+import itertools
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -7,11 +10,14 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from llmprof_magic.collect.engines.transformers.architecture import (
+    architecture_of,
+    setting,
+    text_config,
+)
 from llmprof_magic.collect.patches import Patches
 from llmprof_magic.collect.recorder import EventRecorder, guard, running
 from llmprof_magic.data.model_info import Architecture, Model
-
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
 class Weight(NamedTuple):
@@ -43,8 +49,9 @@ def place_name(place: object) -> str:
 
 def measure_weights(model: Any) -> tuple[Weights, Architecture | None]:
     placement = getattr(model, "hf_device_map", None) or {}
-    config = model.config.get_text_config()
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = None
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        head = model.get_output_embeddings()
     weights: Weights = {}
     read: Weights = {}
     multiplied = 0
@@ -55,11 +62,12 @@ def measure_weights(model: Any) -> tuple[Weights, Architecture | None]:
             read |= own
             multiplied += 0 if module is head else _matrix_size(module)
     # Offloading unties them in memory, but they are one tensor in the checkpoint.
-    tied = getattr(head, "weight", None) if getattr(config, "tie_word_embeddings", False) else None
+    is_tied = setting(text_config(model), "tie_word_embeddings")
+    tied = getattr(head, "weight", None) if is_tied else None
     if getattr(tied, "is_meta", False) and tied is not model.get_input_embeddings().weight:
         weights.pop(id(tied), None)
     read_bytes = sum(weight.size_bytes for weight in read.values())
-    return weights, _architecture(model, config, multiplied, read_bytes)
+    return weights, architecture_of(model, multiplied, read_bytes)
 
 
 def _own_weights(module: Any, name: str, placement: Any) -> Iterator[tuple[Hashable, Weight]]:
@@ -67,7 +75,10 @@ def _own_weights(module: Any, name: str, placement: Any) -> Iterator[tuple[Hasha
     buffers = {
         k: t for k, t in module._buffers.items() if k not in module._non_persistent_buffers_set
     }
-    for key, tensor in (module._parameters | buffers).items():
+    meta = vars(module).get("meta")  # Where HQQ keeps the scales of its weights.
+    scales = {k: meta[k] for k in ("scale", "zero") if k in meta} if isinstance(meta, dict) else {}
+    bias = {"bias": vars(module).get("bias")} if scales else {}
+    for key, tensor in {**module._parameters, **buffers, **scales, **bias}.items():
         for piece in pieces_of(tensor) if tensor is not None else ():
             size = piece.numel() * piece.element_size()
             if piece.is_meta:
@@ -95,32 +106,6 @@ def _matrix_size(module: Any) -> int:
     if isinstance(getattr(module, "in_features", None), int):  # This holds when it is quantised.
         return int(module.in_features * module.out_features)
     return sum(p.numel() for p in module._parameters.values() if p is not None and p.ndim > 1)
-
-
-def _architecture(model: Any, config: Any, multiplied: int, read_bytes: int) -> Architecture | None:
-    def first(*names: str) -> int:
-        values = (getattr(config, name, None) for name in names)
-        return next((value for value in values if isinstance(value, int) and value), 0)
-
-    hidden, heads = first("hidden_size"), first("num_attention_heads")
-    if not (hidden and heads):
-        return None
-    return Architecture(
-        layers=first("num_hidden_layers"),
-        hidden=hidden,
-        feed_forward=first("intermediate_size", "n_inner", "ffn_dim", "d_ff", "encoder_ffn_dim")
-        or 4 * hidden,
-        heads=heads,
-        head_size=first("head_dim", "d_kv") or hidden // heads,
-        vocabulary=first("vocab_size"),
-        element_bytes=model.dtype.itemsize,
-        multiplied=multiplied,
-        read_bytes=read_bytes,
-        experts=first(*_EXPERTS) > 1,
-        encoder=bool(getattr(model.config, "is_encoder_decoder", False))
-        or config is not model.config,
-        eager_attention=getattr(config, "_attn_implementation", None) == "eager",
-    )
 
 
 class _Seen(NamedTuple):
@@ -156,8 +141,13 @@ def describe_model(model: Any, *, runs: bool = True) -> Model:
             by_device: Counter[str] = Counter()
             for weight in {key: w for each in ours for key, w in each.weights.items()}.values():
                 by_device[weight.device] += weight.size_bytes
-            recorder.record_weights(dict(by_device), ran=runs)
+            recorder.record_weights("torch", dict(by_device), ran=runs)
     return seen.whole
+
+
+def device_of(model: Any) -> Any:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors), sys.modules["torch"].device("cpu"))
 
 
 def _plain(model: Any) -> Model:
@@ -166,6 +156,7 @@ def _plain(model: Any) -> Model:
     weight = next((p for p in model.parameters() if p.is_floating_point()), None)
     if weight is None:
         return Model(name)
-    placement = getattr(model, "hf_device_map", None) or {"": weight.device}
-    devices = ", ".join(sorted(set(map(place_name, placement.values()))))
+    places = set(map(place_name, (getattr(model, "hf_device_map", None) or {}).values()))
+    # A map to one device goes stale when the model is moved.
+    devices = ", ".join(sorted(places)) if len(places) > 1 or weight.is_meta else str(weight.device)
     return Model(name, str(weight.dtype).removeprefix("torch."), devices)

@@ -1,0 +1,203 @@
+"""Hooks into the openai and anthropic clients, which are built alike. They change no request."""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.collect.engines.installer import Hooks
+from llmprof_magic.collect.engines.requests import RequestRecorder
+from llmprof_magic.collect.engines.servers import COUNTING, request_to
+from llmprof_magic.collect.engines.streams import watched
+from llmprof_magic.collect.patches import Function, Patches
+from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.data.inference import OPENAI, Engine
+
+_ANTHROPIC = Engine("anthropic")
+# The ends of the paths at which a model generates.
+_ENGINES = {"/completions": OPENAI, "/responses": OPENAI, "/v1/messages": _ANTHROPIC}
+
+
+@dataclass
+class _Sending:
+    request: RequestRecorder
+    response: Any = None
+
+
+_sending: ContextVar[_Sending | None] = ContextVar("llmprof_sending", default=None)
+# The open requests, by the HTTP response that carries each.
+_requests: weakref.WeakKeyDictionary[Any, RequestRecorder] = weakref.WeakKeyDictionary()
+
+
+def _install_on_clients(module: ModuleType, patches: Patches) -> None:
+    for client in (module.SyncAPIClient, module.AsyncAPIClient):
+        patches.require(client, "request", _around_request)
+        patches.require(client, "_sleep_for_retry", _before(_retried))
+        patches.wrap(client, "_process_response", _before(_received))
+
+
+def _install_on_streams(module: ModuleType, patches: Patches) -> None:
+    for stream in (module.Stream, module.AsyncStream):
+        patches.wrap(stream, "__init__", _after_new_stream)
+        patches.wrap(stream, "close", _before(_closed))
+        patches.wrap(stream, "_iter_events", _around_events)
+
+
+def _install_on_helpers(module: ModuleType, patches: Patches) -> None:
+    """A helper's `close` goes straight to the HTTP response."""
+    for name, helper in vars(module).items():
+        if name.endswith("Stream") and getattr(helper, "__module__", "") == module.__name__:
+            patches.wrap(helper, "close", _before(_closed))
+
+
+HOOKS: Hooks = [
+    *((f"{name}._base_client", _install_on_clients) for name in ("openai", "anthropic")),
+    *((f"{name}._streaming", _install_on_streams) for name in ("openai", "anthropic")),
+    ("openai.lib.streaming.chat._completions", _install_on_helpers),
+    ("openai.lib.streaming.responses._responses", _install_on_helpers),
+    ("anthropic.lib.streaming._messages", _install_on_helpers),
+    ("anthropic.lib.streaming._beta_messages", _install_on_helpers),
+]
+
+
+def _around_request(original: Function) -> Function:
+    def request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with _sent(self, args, kwargs) as recorded:
+            return _answered(recorded, original(self, *args, **kwargs))
+
+    async def async_request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with _sent(self, args, kwargs) as recorded:
+            return _answered(recorded, await original(self, *args, **kwargs))
+
+    return async_request if inspect.iscoroutinefunction(original) else request
+
+
+@contextlib.contextmanager
+def _sent(client: Any, args: Any, kwargs: Mapping[str, Any]) -> Iterator[RequestRecorder | None]:
+    __tracebackhide__ = True
+    sending = None
+    with guard(COUNTING):
+        options = args[1] if len(args) > 1 else kwargs["options"]
+        path = options.url.partition("?")[0]
+        engine = next((engine for end, engine in _ENGINES.items() if path.endswith(end)), None)
+        if engine and running() and options.method.lower() == "post":
+            host, streamed = client.base_url.host, bool(kwargs.get("stream"))
+            sending = _Sending(request_to(engine, host, options.json_data, streamed=streamed))
+            sending.request.begin()
+    token = _sending.set(sending)
+    try:
+        yield sending.request if sending else None
+    except BaseException as error:
+        if sending:
+            # The server may have answered well, and only the parsing of its answer have failed.
+            if isinstance(error, Exception) and getattr(sending.response, "is_closed", False):
+                _take_whole(sending.request, sending.response, if_no_json="error")
+            sending.request.fail(error)
+        raise
+    finally:
+        _sending.reset(token)
+
+
+def _take_whole(request: RequestRecorder, response: Any, if_no_json: Any) -> None:
+    try:
+        request.add(response.json())
+    except (ValueError, RuntimeError):
+        request.end(if_no_json)
+    request.end("ok")
+
+
+def _answered(recorded: RequestRecorder | None, result: Any) -> Any:
+    if recorded is None:
+        return result
+    with guard(COUNTING):
+        raw = getattr(result, "http_response", None)  # From with_raw_response, as LangChain asks.
+        if recorded.streamed or (raw is not None and not raw.is_closed):
+            recorded.unread = True
+            _requests[result.response if raw is None else raw] = recorded
+            if raw is None:
+                _watch(result)
+        elif raw is None:
+            recorded.add(result)
+            recorded.end("ok")
+        else:
+            _take_whole(recorded, raw, if_no_json="ok")  # The caller will find out.
+    return result
+
+
+def _watch(stream: Any) -> None:
+    if recorded := _requests.get(stream.response):
+        stream._iterator = watched(stream._iterator, recorded)
+        recorded.unread = False
+
+
+def _after_new_stream(original: Function) -> Function:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        with guard(COUNTING):
+            _watch(self)
+
+    return __init__
+
+
+def _around_events(original: Function) -> Function:
+    """See the `[DONE]` that ends a stream properly, which the client keeps to itself."""
+
+    def passed_on(stream: Any, event: Any) -> Any:
+        if event.data.startswith("[DONE]") and (recorded := _requests.get(stream.response)):
+            recorded.ended_properly = True
+        return event
+
+    def events(self: Any) -> Iterator[Any]:
+        __tracebackhide__ = True
+        with contextlib.closing(original(self)) as source:
+            for event in source:
+                yield passed_on(self, event)
+
+    async def async_events(self: Any) -> AsyncIterator[Any]:
+        __tracebackhide__ = True
+        async with contextlib.aclosing(original(self)) as source:
+            async for event in source:
+                yield passed_on(self, event)
+
+    return async_events if inspect.isasyncgenfunction(original) else events
+
+
+def _before(action: Function) -> Function:
+    """Return what wraps a method, sync or async, so that `action` gets its arguments first."""
+
+    def wrapper_of(original: Function) -> Function:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with guard(COUNTING):
+                action(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        async def async_method(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return await method(*args, **kwargs)
+
+        return async_method if inspect.iscoroutinefunction(original) else method
+
+    return wrapper_of
+
+
+def _closed(stream: Any) -> None:
+    response = getattr(stream, "response", None) or getattr(stream, "_response", None)
+    if response is not None and (recorded := _requests.pop(response, None)):
+        recorded.end("closed")
+
+
+def _retried(*_: Any, **__: Any) -> None:
+    if sending := _sending.get():
+        sending.request.retried = True
+
+
+def _received(*_: Any, response: Any = None, **__: Any) -> None:
+    if (sending := _sending.get()) and getattr(response, "is_success", False):
+        sending.response = response

@@ -1,0 +1,135 @@
+"""Hooks into llama-cpp-python. Completions and chats all draw their tokens from `generate`."""
+
+import contextlib
+import sys
+import time
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.collect.engines.chunks import Usage
+from llmprof_magic.collect.engines.installer import Hooks
+from llmprof_magic.collect.engines.requests import (
+    RequestRecorder,
+    failing_with,
+    suppress_outer_stream,
+)
+from llmprof_magic.collect.patches import Function, Patches
+from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.data.inference import Engine
+from llmprof_magic.data.model_info import Model
+
+_ENGINE = Engine("llama_cpp", sees_steps=True)
+_COUNTING = "Counting the tokens of llama.cpp"
+
+
+@dataclass
+class _Open:
+    request: RequestRecorder
+    evaluated: int = 0
+    stepping: bool = False
+
+
+_open: weakref.WeakKeyDictionary[Any, _Open] = weakref.WeakKeyDictionary()
+
+
+def _install(module: ModuleType, patches: Patches) -> None:
+    patches.require(module.Llama, "generate", _around_generate)
+    patches.require(module.Llama, "eval", _around_eval)
+    patches.wrap(module.Llama, "_create_completion", _around_completion)
+
+
+HOOKS: Hooks = [("llama_cpp.llama", _install)]
+
+
+def _describe(llm: Any) -> Model:
+    """Describe a model, and give its weights where it is known which memory holds them."""
+    library, layers = sys.modules["llama_cpp.llama_cpp"], llm.model_params.n_gpu_layers
+    device = None
+    if not (layers and library.llama_supports_gpu_offload()):
+        device = "cpu"
+    elif b"CUDA" in library.llama_print_system_info() and not 0 < layers < 999:
+        device = "cuda"
+    for recorder in running() if device else ():
+        recorder.record_weights(_ENGINE.name, {str(device): library.llama_model_size(llm.model)})
+    return Model(str(llm.model_path), device=device)
+
+
+def _around_generate(original: Function) -> Function:
+    def generate(self: Any, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        source, opened = original(self, tokens, *args, **kwargs), None
+        with guard(_COUNTING):
+            earlier = 0 if kwargs.get("reset", True) else self.n_tokens
+            request = RequestRecorder(_ENGINE, _describe(self), "process", earlier + len(tokens))
+            request.identify(tokens)
+            request.status_if_left = "ok"
+            suppress_outer_stream()
+            opened = _open[self] = _Open(request)
+        return (yield from _recorded(source, opened) if opened else source)
+
+    return generate
+
+
+def _recorded(source: Generator[int, Any, None], opened: _Open) -> Generator[int, Any, None]:
+    """Pass tokens on. The source never ends by itself, so being closed is its proper end."""
+    __tracebackhide__ = True
+    request, sent, first = opened.request, None, True
+    request.begin()
+    with contextlib.closing(source), failing_with([request]):
+        while True:
+            try:
+                opened.stepping = True
+                token = source.send(sent)
+            except StopIteration:
+                break
+            finally:
+                opened.stepping = False
+            request.add_token()
+            if first:  # What it did not evaluate, it had from the request before.
+                cached = max((request.prompt_tokens or 0) - opened.evaluated, 0)
+                request.add_usage(Usage(cached_tokens=cached))
+            try:
+                first, sent = False, (yield token)
+            except GeneratorExit:
+                break
+    request.end("ok")
+
+
+def _around_eval(original: Function) -> Function:
+    def evaluate(self: Any, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        start = time.perf_counter()
+        result = original(self, tokens, *args, **kwargs)
+        end = time.perf_counter()
+        if (opened := _open.get(self)) and opened.stepping:
+            opened.evaluated += len(tokens)
+        else:
+            with guard(_COUNTING):
+                model = _describe(self)
+                for recorder in running():
+                    log = recorder.pass_log(model, "host" if model.device == "cpu" else "launch")
+                    log.add(start, end, len(tokens), None)
+        return result
+
+    return evaluate
+
+
+def _around_completion(original: Function) -> Function:
+    def complete(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        __tracebackhide__ = True
+        with contextlib.closing(original(self, *args, **kwargs)) as source:
+            for item in source:
+                opened = _open.get(self)
+                if opened:
+                    opened.request.status_if_left = "running"
+                try:
+                    yield item
+                except GeneratorExit:  # Its reader left before the answer had ended.
+                    if opened:
+                        opened.request.end("closed")
+                    raise
+
+    return complete

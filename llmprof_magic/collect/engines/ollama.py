@@ -1,0 +1,62 @@
+"""Hooks into the ollama client."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.collect.engines.installer import Hooks
+from llmprof_magic.collect.engines.requests import RequestRecorder, failing_with
+from llmprof_magic.collect.engines.servers import COUNTING, request_to
+from llmprof_magic.collect.engines.streams import watched
+from llmprof_magic.collect.patches import Function, Patches
+from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.data.inference import Engine
+
+_OLLAMA = Engine("ollama")
+
+
+def _install(module: ModuleType, patches: Patches) -> None:
+    for client in (module.Client, module.AsyncClient):
+        patches.require(client, "_request", _around_request)
+
+
+HOOKS: Hooks = [("ollama._client", _install)]
+
+
+def _around_request(original: Function) -> Function:
+    def request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with _sent(self, args, kwargs) as recorded:
+            return _answered(recorded, original(self, *args, **kwargs))
+
+    async def async_request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with _sent(self, args, kwargs) as recorded:
+            return _answered(recorded, await original(self, *args, **kwargs))
+
+    return async_request if inspect.iscoroutinefunction(original) else request
+
+
+@contextlib.contextmanager
+def _sent(client: Any, args: Any, kwargs: Mapping[str, Any]) -> Iterator[RequestRecorder | None]:
+    __tracebackhide__ = True
+    recorded = None
+    with guard(COUNTING):
+        if running() and args[2:3] in (("/api/chat",), ("/api/generate",)):
+            host, streamed = client._client.base_url.host, bool(kwargs.get("stream"))
+            recorded = request_to(_OLLAMA, host, kwargs.get("json"), streamed=streamed)
+            if not streamed:  # A stream is sent only when its first item is asked for.
+                recorded.begin()
+    with failing_with([recorded] if recorded else []):
+        yield recorded
+
+
+def _answered(recorded: RequestRecorder | None, result: Any) -> Any:
+    if recorded and recorded.streamed:
+        return watched(result, recorded)
+    if recorded:
+        recorded.add(result)
+        recorded.end("ok")
+    return result

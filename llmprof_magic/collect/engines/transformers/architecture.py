@@ -1,0 +1,65 @@
+"""Reading a model's sizes from its configuration. An odd attribute costs only its own value."""
+
+import contextlib
+import re
+from typing import Any
+
+from llmprof_magic.data.model_info import Architecture
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+# Modules whose working memory does not follow from the sizes of attention and feed-forward blocks.
+_UNUSUAL = {
+    "a mixture of experts": re.compile("Expert|Moe|MoE|MOE|Router"),
+    "recurrent layers": re.compile("Mamba|Mixer|DeltaNet|Recurrent|Rwkv|LSTM|Lightning|ShortConv"),
+    "an indexer": re.compile("Indexer|Compressor"),
+}
+
+
+def setting(config: Any, *names: str) -> Any:
+    """Return the first that is set. Reading one may raise, as where it differs by layer."""
+    for name in names:
+        with contextlib.suppress(Exception):
+            if value := getattr(config, name):
+                return value
+    return None
+
+
+def text_config(model: Any) -> Any:
+    config = getattr(model, "config", None)
+    with contextlib.suppress(Exception):
+        return config.get_text_config()  # type: ignore[union-attr]
+    return config
+
+
+def architecture_of(model: Any, multiplied: int, read_bytes: int) -> Architecture | None:
+    config = text_config(model)
+
+    def size(*names: str) -> int:
+        return next((value for name in names if type(value := setting(config, name)) is int), 0)
+
+    hidden, heads = size("hidden_size", "n_embd", "dim"), size("num_attention_heads", "n_head")
+    weight = next((each for each in model.parameters() if each.is_floating_point()), None)
+    if not (hidden and heads) or weight is None:
+        return None
+    kinds = " ".join({type(module).__name__ for module in model.modules()})
+    feed_forward = size("intermediate_size", "n_inner", "ffn_dim", "d_ff", "encoder_ffn_dim")
+    experts = size(*_EXPERTS) > 1
+    unusual = (what for what, words in _UNUSUAL.items() if words.search(kinds))
+    scaling = setting(config, "rope_parameters", "rope_scaling")
+    stretched = isinstance(scaling, dict) and scaling.get("factor")
+    return Architecture(
+        layers=size("num_hidden_layers", "n_layer"),
+        hidden=hidden,
+        feed_forward=feed_forward or 4 * hidden,
+        heads=heads,
+        head_size=size("head_dim", "d_kv") or hidden // heads,
+        vocabulary=size("vocab_size"),
+        element_bytes=weight.element_size(),
+        multiplied=multiplied,
+        read_bytes=read_bytes,
+        experts=experts,
+        encoder=bool(setting(model.config, "is_encoder_decoder")) or config is not model.config,
+        eager_attention=setting(config, "_attn_implementation") == "eager",
+        positions=None if stretched else size("max_position_embeddings", "block_size") or None,
+        unusual=next(unusual, "a mixture of experts" if experts else None),
+    )

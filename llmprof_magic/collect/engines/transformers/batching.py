@@ -1,0 +1,100 @@
+"""Hooks into continuous batching, where a thread serves requests that come and go."""
+
+import threading
+from types import ModuleType
+from typing import Any
+
+from llmprof_magic.collect.engines.requests import RequestRecorder, suppress_outer_stream
+from llmprof_magic.collect.engines.transformers.models import describe_model
+from llmprof_magic.collect.patches import Function, Patches
+from llmprof_magic.collect.recorder import guard, running
+from llmprof_magic.data.inference import Engine
+from llmprof_magic.data.model_info import Model
+
+_ENGINE = Engine("continuous batching", sees_steps=True)
+_COUNTING = "Counting the tokens of continuous batching"
+# The open requests by their ids, which last when a request is set aside and taken up again.
+_requests: dict[str, RequestRecorder] = {}
+
+
+class _Adding(threading.local):
+    model: Model | None = None
+
+
+_adding = _Adding()
+
+
+def install_on_manager(module: ModuleType, patches: Patches) -> None:
+    patches.require(module.ContinuousBatchingManager, "add_request", _around_add)
+    patches.wrap(module.ContinuousBatchingManager, "cancel_request", _at_cancel)
+
+
+def install_on_requests(module: ModuleType, patches: Patches) -> None:
+    state = module.RequestState
+    # transformers 4 has the second name.
+    if not patches.wrap(state, "update_and_check_completion", _after_token):
+        patches.require(state, "update_with_token", _after_token)
+    patches.require(state, "__init__", _after_new)
+    patches.wrap(state, "to_generation_output", _at_output)
+    patches.undoing.callback(_requests.clear)
+
+
+def _around_add(original: Function) -> Function:
+    def add_request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with guard(_COUNTING):
+            _adding.model = describe_model(self.model) if running() else None
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            _adding.model = None
+
+    return add_request
+
+
+def _after_new(original: Function) -> Function:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if model := _adding.model:
+            with guard(_COUNTING):
+                suppress_outer_stream()
+                prompt = getattr(self, "initial_tokens", None) or self.prompt_ids
+                children = range(getattr(self, "num_children", 0))
+                for name in (self.request_id, *(f"{self.request_id}__child#{n}" for n in children)):
+                    _requests[name] = RequestRecorder(_ENGINE, model, "process", len(prompt))
+                    _requests[name].begin()
+
+    return __init__
+
+
+def _after_token(original: Function) -> Function:
+    def update(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        before = self.generated_len()
+        finished = original(self, *args, **kwargs)
+        if request := _requests.get(self.request_id):
+            if self.generated_len() > before:
+                request.add_token()
+            if finished:
+                _requests.pop(self.request_id).end("ok")
+        return finished
+
+    return update
+
+
+def _at_output(original: Function) -> Function:
+    def to_generation_output(self: Any) -> Any:
+        if self.error and (request := _requests.pop(self.request_id, None)):
+            request.end("error")
+        return original(self)
+
+    return to_generation_output
+
+
+def _at_cancel(original: Function) -> Function:
+    def cancel_request(self: Any, request_id: str) -> Any:
+        if request := _requests.pop(request_id, None):
+            request.end("closed")
+        return original(self, request_id)
+
+    return cancel_request
