@@ -3,6 +3,8 @@
 python3 dev.py lab             open the quickstart in JupyterLab
 python3 dev.py test [ARGS]     run the tests; with ARGS, one plain pytest run
 python3 dev.py examples        run the notebooks, the documented commands and an installation
+python3 dev.py engines         test on llama.cpp, CTranslate2, ONNX Runtime and others
+python3 dev.py families        check a tiny model of every causal family of transformers
 python3 dev.py oldest          test on the oldest supported transformers, and other libraries
 python3 dev.py bench           measure the profiler beside its peers
 python3 dev.py lint            run ruff, mypy, import-linter and Biome
@@ -70,7 +72,7 @@ def set_up(extra: str) -> None:
     stamp.write_text(wanted)
 
 
-def run_in_parallel(*arguments: str, chosen: str = "not example") -> None:
+def run_in_parallel(*arguments: str, chosen: str = "not example and not engine") -> None:
     """Run the tests that read the real clock last, when no other keeps the cores busy."""
     os.environ["OMP_NUM_THREADS"] = "1"  # Or each worker's torch would want every core.
     statuses = [
@@ -123,9 +125,10 @@ def lint() -> None:
 def main(command: str = "", *arguments: str) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("llmprof-magic needs Python 3.10 or later.")
-    if command not in ("lab", "test", "examples", "oldest", "bench", "lint"):
+    if command not in ("lab", "test", "examples", "engines", "families", "oldest", "bench", "lint"):
         sys.exit(__doc__)
-    set_up(command if command in ("lab", "lint") else "test")
+    os.environ.setdefault("CMAKE_ARGS", "-DLLAVA_BUILD=OFF")  # A part of llama.cpp that we skip.
+    set_up({"lab": "lab", "lint": "lint", "engines": "test-engines"}.get(command, "test"))
     if command == "test":
         overlay("colab-kernel", "--no-deps", *COLAB_KERNEL)
     if command == "lab":
@@ -138,6 +141,10 @@ def main(command: str = "", *arguments: str) -> None:
     elif command == "examples":
         os.environ["OMP_NUM_THREADS"] = "1"
         must("pytest", "-n", "2", "-m", "example", *arguments)
+    elif command == "engines":
+        must("pytest", "-m", "engine", "tests/engines", *arguments)
+    elif command == "families":
+        must("python", "tests/support/families.py", *arguments)
     elif command == "oldest":
         test_oldest()
     elif command == "bench":

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 from support import browser, nvml, tools
 from support.kernel import Kernel
+from support.scripted import StandIn
 
 from llmprof_magic import faults
 
@@ -17,6 +18,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Kernels and subprocesses inherit it, so a fault of the profiler's own fails a test anywhere.
 os.environ["LLMPROF_STRICT"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_collection_modifyitems(items):
@@ -90,6 +92,13 @@ def use_nvml(monkeypatch):
 @pytest.fixture
 def sim(use_nvml, nvml_library):
     return use_nvml(nvml_library)
+
+
+@pytest.fixture
+def stand_in():
+    with StandIn() as server:
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="module")

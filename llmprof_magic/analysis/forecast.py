@@ -13,7 +13,7 @@ from llmprof_magic.errors import LLMProfError
 
 _TOLERANCE = 0.15
 # How far the activations may be from their formula, and from it once a run has set its scale.
-_FORMULA_ERROR, _MEASURED_ERROR = 0.45, 0.12
+_FORMULA_ERROR, _MEASURED_ERROR = 0.55, 0.12
 _LEAST_MEASURABLE_BYTES = 48 * MIB
 
 
@@ -66,8 +66,8 @@ def _basis(analysis: Analysis) -> tuple[Call, Cache, Batch]:
     call = max(calls, key=lambda call: call.cache.peak_bytes if call.cache else 0, default=None)
     if call is None or call.cache is None or not call.cache.peak_bytes:
         raise LLMProfError(
-            "A forecast needs generate or a decoding loop of a torch model that finished, with a "
-            "cache that could be weighed."
+            "A forecast needs a generate call or a decoding loop of a torch model that finished, "
+            "with a cache that could be weighed."
         )
     cache, measured = call.cache, Batch.of(call)
     if cache.unexplained:
@@ -138,7 +138,7 @@ def _scale_of_activations(
         return 1.0, _FORMULA_ERROR
     expected, rough = _working_bytes(call, shape, measured, 1.0)
     scale = (peak - start - (expected - rough)) / max(rough, 1)
-    if rough >= _LEAST_MEASURABLE_BYTES and 0.55 <= scale <= 1.8:
+    if rough >= _LEAST_MEASURABLE_BYTES and 0.45 <= scale <= 1.8:
         return scale, _MEASURED_ERROR
     # A first call also brings in libraries and, on a CPU, the weights from their file.
     once = 128 * MIB + (0 if on_gpu else memory.resident_weights_bytes)

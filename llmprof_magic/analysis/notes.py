@@ -232,7 +232,9 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
     if summary["load_s"] is None:
         yield Note("no_load_s", "No model was loaded with from_pretrained.")
     if summary["requests"] is None:
-        yield Note("no_requests", "No engine, client or stream was seen at work.")
+        yield Note(
+            "no_requests", "No transformers inference, other engine, client or stream was seen."
+        )
     elif not analysis.tokens.calls:
         yield Note(
             "no_output_tokens",

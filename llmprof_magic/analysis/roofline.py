@@ -78,7 +78,7 @@ def workload_of(analysis: Analysis) -> Workload:
             groups[call.model, call.rows, call.width].append(call)
     if not groups:
         raise LLMProfError(
-            "it needs generate or a decoding loop of a torch model, and this run has neither"
+            "it needs a generate call or a decoding loop of a torch model, and this run has neither"
         )
     calls = max(groups.values(), key=lambda calls: sum(call.duration_s for call in calls))
     model, total_s = recording.models[calls[0].model], sum(c.duration_s for c in recording.calls)

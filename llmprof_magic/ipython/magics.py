@@ -63,8 +63,9 @@ The result:
 .save(path)                 read a .json back with llmprof_magic.load(path)
 
 A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table.
-transformers and the openai client are seen as they are; for another engine,
-loop over llmprof_magic.stream(tokens).
+transformers, hand-written loops, llama.cpp, CTranslate2, ONNX Runtime, vLLM and the
+openai, anthropic and ollama clients are seen as they are. For another engine, loop
+over llmprof_magic.stream(tokens); for a plain module, use llmprof_magic.watch.
 Name an interval of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
 which sensors work here. After a kernel dies or is restarted:

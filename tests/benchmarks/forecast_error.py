@@ -32,9 +32,14 @@ def measure(name, dtype, batch_size, prompt_tokens, new_tokens):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(name, dtype=dtype).to(
-        "cuda" if torch.cuda.is_available() else "cpu"
-    )
+    if name.startswith("wide/"):
+        sizes = {"hidden_size": 128, "intermediate_size": 8192, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "pad_token_id": 0}
+        config = transformers.AutoConfig.for_model(name[5:], vocab_size=9000, **sizes)
+        model = auto.from_config(config, dtype=getattr(torch, dtype)).eval()
+    else:
+        model = auto.from_pretrained(name, dtype=dtype)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def profile(rows, width, new):
         ids = torch.randint(100, 9000, (rows, width), device=model.device)

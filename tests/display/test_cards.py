@@ -42,12 +42,12 @@ def test_all_that_is_missing_takes_one_line():
 
 
 def test_an_engine_without_hooks_is_named_until_its_tokens_are_passed_through_stream(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llama_cpp", types.ModuleType("llama_cpp"))
+    monkeypatch.setitem(sys.modules, "mlx_lm", types.ModuleType("mlx_lm"))
     with Profiler() as blind:
         list("abc")
     with Profiler() as seen:
         list(stream("abc"))
-    assert re.search(r"does not follow llama_cpp.*llmprof_magic\.stream", repr(blind.result))
+    assert re.search(r"does not follow mlx_lm.*llmprof_magic\.stream", repr(blind.result))
     assert "engine_unseen" not in seen.result.note_codes
 
 

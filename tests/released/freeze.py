@@ -21,7 +21,7 @@ platform.node = lambda: "test-host"
 from support import nvml, released, tools  # noqa: E402
 from support.loads import GIB, MIB, touched  # noqa: E402
 from support.models import DISTILGPT2, delayed, pretrained, prompts, tiny  # noqa: E402
-from support.servers import StandIn, chunk, usage  # noqa: E402
+from support.scripted import StandIn, chunk, usage  # noqa: E402
 
 import llmprof_magic as lp  # noqa: E402
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 from support.models import counts, profiled
 from support.recordings import assert_same
-from support.servers import BREAK, StandIn, chunk, usage
+from support.scripted import BREAK, NO_DONE, chunk, usage
 
 from llmprof_magic import Profiler, load, stream
 
@@ -18,10 +18,8 @@ WHOLE = {"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}
 
 
 @pytest.fixture
-def server():
-    with StandIn() as server:
-        yield server
-        server.shutdown()
+def server(stand_in):
+    return stand_in
 
 
 @pytest.fixture
@@ -108,7 +106,7 @@ def test_an_answer_with_no_usage_has_unknown_tokens(server, client):
 @pytest.mark.timing
 def test_failed_retried_and_broken_requests_stay_out_of_the_latencies(server, client):
     quick = [chunk("a"), chunk("b", finish="stop")]
-    stalled, cut, unfinished = [chunk("a"), 3.0], [0.3, chunk("a"), BREAK], [0.3, chunk("a")]
+    stalled, cut, unfinished = [chunk("a"), 3.0], [0.3, chunk("a"), BREAK], [chunk("a"), NO_DONE]
     server.answers[:] = [429, quick, 400, cut, stalled, unfinished, quick]
     with Profiler() as profiler:
         WAYS["chat"](client)

@@ -120,15 +120,17 @@ def _bytes_under(holder):
 
 
 def _real_cache_bytes(model, *batch):
-    """The most that the model returned as its cache, after the first pass or the last."""
+    """The cache that the model returned or filled, after the first pass or the last if larger."""
     sizes = []
 
-    def weigh(_, __, output):
-        sizes.append(
-            _bytes_under([v for k, v in output.items() if re.search("past|cache|^state|mems", k)])
-        )
+    def weigh(_, __, given, output):
+        for holder in (output, given):
+            found = [v for k, v in holder.items() if re.search("past|cache|^state|mems", k)]
+            if size := _bytes_under(found):
+                break
+        sizes.append(size)
 
-    with model.register_forward_hook(weigh):
+    with model.register_forward_hook(weigh, with_kwargs=True):
         _generate(model, *batch)
     return max(sizes[0], sizes[-1])
 

@@ -1,5 +1,6 @@
 """Finding the programs that some tests need."""
 
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +16,12 @@ def lacking(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def library(name):
+    if importlib.util.find_spec(name) is None:
+        lacking(f"This test needs {name}, which `python3 dev.py engines` installs.")
+    return importlib.import_module(name)
 
 
 def program(*names):

@@ -72,7 +72,6 @@ def _begin(
     suppress_outer_stream()
     engine, described = _STEPWISE if stepwise else _WHOLE, _describe(model)
     requests = [RequestRecorder(engine, described, "process", count) for count in prompts]
-    at = time.perf_counter() if at is None else at
     for request in requests:
         request.streamed = stepwise
         request.begin(at)

@@ -55,7 +55,10 @@ class DeepTracer(Collector):
 
     def stop(self, end_s: float) -> Measurements:
         if self.context.options.deep and not (self.data.traces or self.data.notes):
-            self.data.note("not_traced", "--deep traced nothing: no transformers model ran a step.")
+            self.data.note(
+                "not_traced",
+                "--deep traced nothing: no transformers model ran a step, nor did a watched module.",
+            )
         self.close()
         return self.data
 

@@ -5,6 +5,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llmprof_magic.collect.engines.transformers.models import pieces_of
@@ -59,6 +60,12 @@ def is_plain(cache: Any) -> bool:
     layers = getattr(cache, "layers", None)
     names = {type(each).__name__ for each in (cache, *(layers or ()))}
     return names == {"DynamicCache", "DynamicLayer"}
+
+
+def one_token_later(plain: Cache) -> Cache:
+    added = plain.rows * plain.token_bytes
+    host_bytes = plain.host_bytes and plain.host_bytes + added
+    return replace(plain, peak_bytes=plain.peak_bytes + added, host_bytes=host_bytes)
 
 
 def survey(cache: Any, new_tokens: int = 0) -> Survey:

@@ -131,7 +131,10 @@ class Loop:
             for recorder, spans in self._recorders.items():
                 recorder.open_call(self, spans)
         self._cache_id = 0 if cache is None else id(cache)
-        self._cache = caches.describe_cache(cache, len(scores), steps, self._after_prefill)
+        if (known := self._cache) and self._cached and caches.is_plain(cache):
+            self._cache = caches.one_token_later(known)  # Measuring it would slow every step.
+        else:
+            self._cache = caches.describe_cache(cache, len(scores), steps, self._after_prefill)
         self._line = next((recorder.current_line() for recorder in self._recorders), None)
         self._random = _random_state(self._device)
         return self._cache
