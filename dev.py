@@ -105,6 +105,14 @@ def test_oldest() -> None:
     run_in_parallel(*plain, "tests/tokens")
 
 
+def test_engines(*arguments: str) -> None:
+    # Unoptimised, llama.cpp builds in half the time. So it stays out of .venv and of pip's cache.
+    os.environ["CMAKE_ARGS"] = "-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0"
+    built = ("--no-cache-dir", "--no-deps", "llama-cpp-python", "diskcache")
+    os.environ["PYTHONPATH"] = overlay("llama-cpp", *built)
+    must("pytest", "-m", "engine", "tests/engines", *arguments)
+
+
 def bench() -> None:
     peers = [overlay("peers", *PEERS), overlay("optimum", "--no-deps", "optimum-benchmark")]
     for script in ("sampling", "token_hook", "cells", "lines_and_deep", "live_chart", "scale"):
@@ -127,7 +135,6 @@ def main(command: str = "", *arguments: str) -> None:
         sys.exit("llmprof-magic needs Python 3.10 or later.")
     if command not in ("lab", "test", "examples", "engines", "families", "oldest", "bench", "lint"):
         sys.exit(__doc__)
-    os.environ.setdefault("CMAKE_ARGS", "-DLLAVA_BUILD=OFF")  # A part of llama.cpp that we skip.
     set_up({"lab": "lab", "lint": "lint", "engines": "test-engines"}.get(command, "test"))
     if command == "test":
         overlay("colab-kernel", "--no-deps", *COLAB_KERNEL)
@@ -142,7 +149,7 @@ def main(command: str = "", *arguments: str) -> None:
         os.environ["OMP_NUM_THREADS"] = "1"
         must("pytest", "-n", "2", "-m", "example", *arguments)
     elif command == "engines":
-        must("pytest", "-m", "engine", "tests/engines", *arguments)
+        test_engines(*arguments)
     elif command == "families":
         must("python", "tests/support/families.py", *arguments)
     elif command == "oldest":

@@ -57,7 +57,7 @@ class DeepTracer(Collector):
         if self.context.options.deep and not (self.data.traces or self.data.notes):
             self.data.note(
                 "not_traced",
-                "--deep traced nothing: no transformers model ran a step, nor did a watched module.",
+                "--deep traced nothing: no transformers model ran, and no watched module.",
             )
         self.close()
         return self.data

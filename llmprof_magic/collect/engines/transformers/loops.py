@@ -17,7 +17,8 @@ from llmprof_magic.collect.engines.requests import suppress_outer_stream
 from llmprof_magic.collect.engines.transformers import caches
 from llmprof_magic.collect.engines.transformers.inputs import Inputs
 from llmprof_magic.collect.recorder import EventRecorder, running
-from llmprof_magic.data.inference import LOOP, Call, CallStatus, Method, Request
+from llmprof_magic.collect.window import Window
+from llmprof_magic.data.inference import LOOP, Call, CallStatus, Counters, Method, Request
 from llmprof_magic.data.model_info import Cache, Model
 from llmprof_magic.data.track import FloatArray, IntArray
 
@@ -86,6 +87,8 @@ class Loop:
         self._all_logits = False
         self._line: int | None = None
         self._status: CallStatus | None = None
+        self._window = Window(running()[0].context.gauges)
+        self._prefill = self._decode = Counters()
         self.start = 0.0
         """When its first pass began."""
 
@@ -123,7 +126,10 @@ class Loop:
         steps = len(self._top)
         if traced:  # Reading the trace falls into the next step.
             self._traced_steps = steps + 1
+        if steps > 1:
+            self._decode = self._window.so_far()[1]
         if steps == 1:
+            self._prefill, self._window = self._window.split()
             self._all_logits = scores.untyped_storage().nbytes() > 1.5 * scores.nbytes
             self._after_prefill = None if caches.is_plain(cache) else caches.survey(cache, 1)
         elif steps == _FEWEST_PASSES:
@@ -176,6 +182,8 @@ class Loop:
             IntArray(range(1, steps + 1)),
             method,
             self._clock.timing,
+            self._prefill,
+            self._decode,
             rows=len(fed),
             width=self._held + shape[1] if shape and self._has_prompt else None,
             cached=cached,
