@@ -184,6 +184,8 @@ def test_each_panel_zooms_and_resets_before_and_after_another_run_on_one_library
 
     notebook.run_all()  # The panels of the zoomed card are used again.
     until(lambda: page.locator(CARD).count() == 3)
+    page.mouse.move(0, 0)
+    until(lambda: page.locator(".bk-tooltip-content:visible").count() == 0)
     for card in page.locator(CARD).all()[:2]:
         card.scroll_into_view_if_needed()
         card.locator("img").wait_for(state="hidden")

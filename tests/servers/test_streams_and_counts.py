@@ -39,6 +39,7 @@ def played(script):
 
 
 THOUGHT = {"choices": [{"delta": {"reasoning_content": "hm"}}]}
+REASONED = {"output_tokens": 120, "output_tokens_details": {"reasoning_tokens": 100}}
 # By name: a script, and its TTFT, TPOT, median gap and output tokens.
 SCRIPTS = {
     "a token a chunk": ([1.0, *[chunk("w"), 0.02] * 10, END, usage(10, 11)], (1, 0.02, 0.02, 11)),
@@ -74,6 +75,23 @@ SCRIPTS = {
             with_details(usage(10, 25), completion_tokens_details={"reasoning_tokens": 20}),
         ],
         (0.01, 0.01, 0.01, 25),
+    ),
+    "reasoning that is counted beside the output": (
+        [
+            1.0,
+            *[0.01, chunk("w")] * 50,
+            END,
+            with_details(usage(10, 50), completion_tokens_details={"reasoning_tokens": 30}),
+        ],
+        (1.01, 0.01, 0.01, 50),
+    ),
+    "a summary of the reasoning": (
+        [
+            *[0.5, {"type": "response.reasoning_summary_text.delta", "delta": "hm"}] * 2,
+            *[0.01, {"type": "response.output_text.delta", "delta": "w"}] * 20,
+            {"type": "response.completed", "response": {"usage": REASONED}},
+        ],
+        (0.5, None, None, 120),
     ),
     "a count and no text": ([0.5, chunk(finish="length"), usage(10, 64)], (None, None, None, 64)),
     "a count of each chunk alone": ([*[0.02, counted("w", 1)] * 9, END], (0.02, 0.02, 0.02, 9)),

@@ -11,11 +11,11 @@ from typing import Any
 
 from llmprof_magic.collect.engines.installer import Hooks
 from llmprof_magic.collect.engines.requests import RequestRecorder
-from llmprof_magic.collect.engines.servers import COUNTING, request_to
+from llmprof_magic.collect.engines.servers import COUNTING, around_sending, request_to
 from llmprof_magic.collect.engines.streams import watched
 from llmprof_magic.collect.patches import Function, Patches
 from llmprof_magic.collect.recorder import guard, running
-from llmprof_magic.data.inference import OPENAI, Engine
+from llmprof_magic.data.inference import OPENAI, CallStatus, Engine
 
 _ANTHROPIC = Engine("anthropic")
 # The ends of the paths at which a model generates.
@@ -35,7 +35,7 @@ _requests: weakref.WeakKeyDictionary[Any, RequestRecorder] = weakref.WeakKeyDict
 
 def _install_on_clients(module: ModuleType, patches: Patches) -> None:
     for client in (module.SyncAPIClient, module.AsyncAPIClient):
-        patches.require(client, "request", _around_request)
+        patches.require(client, "request", around_sending(_sent, _answered))
         patches.require(client, "_sleep_for_retry", _before(_retried))
         patches.wrap(client, "_process_response", _before(_received))
 
@@ -64,20 +64,6 @@ HOOKS: Hooks = [
 ]
 
 
-def _around_request(original: Function) -> Function:
-    def request(self: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with _sent(self, args, kwargs) as recorded:
-            return _answered(recorded, original(self, *args, **kwargs))
-
-    async def async_request(self: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with _sent(self, args, kwargs) as recorded:
-            return _answered(recorded, await original(self, *args, **kwargs))
-
-    return async_request if inspect.iscoroutinefunction(original) else request
-
-
 @contextlib.contextmanager
 def _sent(client: Any, args: Any, kwargs: Mapping[str, Any]) -> Iterator[RequestRecorder | None]:
     __tracebackhide__ = True
@@ -104,7 +90,7 @@ def _sent(client: Any, args: Any, kwargs: Mapping[str, Any]) -> Iterator[Request
         _sending.reset(token)
 
 
-def _take_whole(request: RequestRecorder, response: Any, if_no_json: Any) -> None:
+def _take_whole(request: RequestRecorder, response: Any, if_no_json: CallStatus) -> None:
     try:
         request.add(response.json())
     except (ValueError, RuntimeError):

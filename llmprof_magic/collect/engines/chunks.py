@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from llmprof_magic.data.inference import highest
+
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _OUTPUT = ("content", "refusal", "tool_calls", "function_call", *_REASONING)
 _FAILURES = ("abort", "aborted", "error", "failed", "cancelled", "insufficient_system_resource")
@@ -26,7 +28,9 @@ class Usage(NamedTuple):
     def updated(self, later: "Usage") -> "Usage":
         """Return these counts, with those that a later item gave in their place."""
         pairs = zip(self, later, strict=True)
-        return Usage(*(old if new is None else new for old, new in pairs))
+        merged = Usage(*(old if new is None else new for old, new in pairs))
+        # A prompt does not shrink, but a last item may leave its cached part out.
+        return merged._replace(prompt_tokens=highest([self.prompt_tokens, later.prompt_tokens]))
 
 
 class Chunk(NamedTuple):
@@ -111,10 +115,9 @@ def _read_completions(item: Any) -> Chunk:
 
 
 def _read_responses(item: Any, kind: str) -> Chunk:
-    """OpenAI's Responses API. A summary of the reasoning is output, but is not that reasoning."""
+    """OpenAI's Responses API."""
     if kind.endswith(".delta"):
-        is_reasoning = "reasoning" in kind and "summary" not in kind
-        return Chunk((0,) if _field(item, "delta") else (), is_reasoning=is_reasoning)
+        return Chunk((0,) if _field(item, "delta") else (), is_reasoning="reasoning" in kind)
     response = _field(item, "response") if kind else item
     status, usage = (
         kind.removeprefix("response.") or _field(item, "status"),

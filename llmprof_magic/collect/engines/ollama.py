@@ -1,16 +1,15 @@
 """Hooks into the ollama client."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 from llmprof_magic.collect.engines.installer import Hooks
 from llmprof_magic.collect.engines.requests import RequestRecorder, failing_with
-from llmprof_magic.collect.engines.servers import COUNTING, request_to
+from llmprof_magic.collect.engines.servers import COUNTING, around_sending, request_to
 from llmprof_magic.collect.engines.streams import watched
-from llmprof_magic.collect.patches import Function, Patches
+from llmprof_magic.collect.patches import Patches
 from llmprof_magic.collect.recorder import guard, running
 from llmprof_magic.data.inference import Engine
 
@@ -19,24 +18,10 @@ _OLLAMA = Engine("ollama")
 
 def _install(module: ModuleType, patches: Patches) -> None:
     for client in (module.Client, module.AsyncClient):
-        patches.require(client, "_request", _around_request)
+        patches.require(client, "_request", around_sending(_sent, _answered))
 
 
 HOOKS: Hooks = [("ollama._client", _install)]
-
-
-def _around_request(original: Function) -> Function:
-    def request(self: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with _sent(self, args, kwargs) as recorded:
-            return _answered(recorded, original(self, *args, **kwargs))
-
-    async def async_request(self: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with _sent(self, args, kwargs) as recorded:
-            return _answered(recorded, await original(self, *args, **kwargs))
-
-    return async_request if inspect.iscoroutinefunction(original) else request
 
 
 @contextlib.contextmanager

@@ -37,7 +37,9 @@ def pace_of(
     if running := _running_counts(counts, total):
         pace = Pace(running, running[0], total - running[0] > _MOST_TOKENS_A_CHUNK * chunks + 1)
     else:
-        sent = max(total - hidden, 1)
+        # Some servers count their reasoning beside the output, and not as a part of it.
+        beside = _MOST_TOKENS_A_CHUNK * (total - hidden) + 1 < chunks
+        sent = total if beside else max(total - hidden, 1)
         lengths = [total - sent + max(n * sent // chunks, 1) for n in range(1, chunks + 1)]
         if sent > _MOST_TOKENS_A_CHUNK * chunks + 1:
             return Pace(lengths, None, bundled=True)

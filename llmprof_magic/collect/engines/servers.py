@@ -1,16 +1,41 @@
 """What the clients of model servers have in common."""
 
 import contextlib
+import inspect
 import ipaddress
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from llmprof_magic.collect import overhead
 from llmprof_magic.collect.engines.requests import RequestRecorder, suppress_outer_stream
+from llmprof_magic.collect.patches import Function
 from llmprof_magic.data.inference import Engine, Origin
 
 COUNTING = "Counting a server's tokens"
 _PROMPT_FIELDS = ("system", "instructions", "messages", "prompt", "input", "previous_response_id")
+
+
+def around_sending(sent: Function, answered: Function) -> Callable[[Function], Function]:
+    """Return what wraps a client's method for sending, sync or async.
+
+    `sent` is a context manager that gives the request's record, and `answered` gets the result.
+    """
+
+    def wrapper_of(original: Function) -> Function:
+        def send(self: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with sent(self, args, kwargs) as recorded:
+                return answered(recorded, original(self, *args, **kwargs))
+
+        async def async_send(self: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with sent(self, args, kwargs) as recorded:
+                return answered(recorded, await original(self, *args, **kwargs))
+
+        return async_send if inspect.iscoroutinefunction(original) else send
+
+    return wrapper_of
 
 
 def request_to(engine: Engine, host: str, body: object, *, streamed: bool) -> RequestRecorder:

@@ -98,7 +98,8 @@ class Program:
     def leave(self) -> None:
         """Say that the last statement has ended."""
         __tracebackhide__ = True
-        self.enter(NO_LINE, None)
+        if self._number in _programs:  # Not in a forked child, where no profile runs.
+            self.enter(NO_LINE, None)
 
     def current_line(self) -> int:
         """Return the innermost statement that is running. Any thread may ask."""

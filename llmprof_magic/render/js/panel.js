@@ -136,7 +136,10 @@ export class Panel extends Drawing {
   }
 
   release() {
-    this.parts.get("figure").hold_render = true;
+    const figure = this.parts.get("figure");
+    // A tooltip is in the page's body, and would stay there if the pointer is on the panel now.
+    for (const tool of this.views?.get(figure).tool_views.values() ?? []) tool._move_exit?.();
+    figure.hold_render = true;
     if (Panel.#spareFor(this.key).length >= 2) return super.release();
     this.box.remove();
     Panel.#spare.push(this);

@@ -208,6 +208,7 @@ class _Pass:
         size, found, cache = self._inputs.shape, caches.cache_in(result), None
         try:
             if self._loop:
+                found = self._inputs.cache if found is None else found  # It is filled in place.
                 cache = self._loop.passed(result, found, traced=bool(self._tracing))
             elif size:
                 cache = caches.describe_cache(found, size[0])
