@@ -109,7 +109,8 @@ def test_engines(*arguments: str) -> None:
     # Unoptimised, llama.cpp builds in half the time. So it stays out of .venv and of pip's cache.
     os.environ["CMAKE_ARGS"] = "-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0"
     built = ("--no-cache-dir", "--no-deps", "llama-cpp-python", "diskcache")
-    os.environ["PYTHONPATH"] = overlay("llama-cpp", *built)
+    apart = [overlay("llama-cpp", *built), overlay("torchao", "--no-deps", "torchao")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(apart)
     must("pytest", "-m", "engine", "tests/engines", *arguments)
 
 

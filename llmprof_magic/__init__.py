@@ -10,11 +10,13 @@ from typing import Any
 from llmprof_magic import old_pickles
 from llmprof_magic.bench.functions import benchmark, benchmark_each
 from llmprof_magic.bench.models import compare_models
+from llmprof_magic.bench.prompts import read_prompts
+from llmprof_magic.bench.tuning import tune
 from llmprof_magic.collect.engines.streams import stream
 from llmprof_magic.collect.engines.transformers.forward import watch
 from llmprof_magic.collect.recorder import span
 from llmprof_magic.comparison import Comparison, compare
-from llmprof_magic.errors import FileError, LLMProfError, OptionError
+from llmprof_magic.errors import FileError, LLMProfError, OptionError, RegressionError
 from llmprof_magic.ipython import workbench
 from llmprof_magic.profile import Profile
 from llmprof_magic.profiler import Profiler
@@ -29,6 +31,7 @@ __all__ = [
     "OptionError",
     "Profile",
     "Profiler",
+    "RegressionError",
     "__version__",
     "benchmark",
     "benchmark_each",
@@ -36,10 +39,12 @@ __all__ = [
     "compare_models",
     "history",
     "load",
+    "read_prompts",
     "read_trace",
     "recover",
     "span",
     "stream",
+    "tune",
     "watch",
     "workbench",
 ]

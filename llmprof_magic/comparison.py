@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from llmprof_magic.analysis import tables
+from llmprof_magic.analysis import regression, tables
 from llmprof_magic.analysis.compare import ComparisonAnalysis, checked_metric
 from llmprof_magic.analysis.compare_notes import comparison_notes
+from llmprof_magic.analysis.recommendation import recommend
 from llmprof_magic.data import storage
 from llmprof_magic.data.comparison import ComparisonData, Row
 from llmprof_magic.display.output import mime_bundle
-from llmprof_magic.errors import OptionError
+from llmprof_magic.errors import OptionError, RegressionError
+from llmprof_magic.options import as_list, checked_amount
 from llmprof_magic.profile import Profile, recording_of
 from llmprof_magic.render import formats
 from llmprof_magic.render.comparison_report import ComparisonReport
@@ -68,6 +72,23 @@ class Comparison:
         return tables.comparison(self._analysis)
 
     @property
+    def best(self) -> str | None:
+        """The label of the row to pick: the baseline's, unless another is surely better."""
+        entry = recommend(self._analysis).entry
+        return entry.label if entry else None
+
+    @property
+    def code(self) -> str | None:
+        """Python that sets up the model of `best`, after `tune` or `compare_models`."""
+        entry = recommend(self._analysis).entry
+        return entry.row.code if entry else None
+
+    @property
+    def requests(self) -> pd.DataFrame:
+        """The requests of all rows, each with its row's `label`."""
+        return tables.labelled_requests(self._report().runs())
+
+    @property
     def layers(self) -> pd.DataFrame:
         """The seconds of each layer in a step, with a column for each row. It needs `--deep`."""
         return tables.compared_layers({row.label: row.recording for row in self._data.rows})
@@ -81,6 +102,27 @@ class Comparison:
     def note_codes(self) -> list[str]:
         """The code of each of `notes`."""
         return [note.code for note in comparison_notes(self._analysis)]
+
+    def check(self, tolerance_pct: float = 5, metrics: str | Iterable[str] | None = None) -> None:
+        """Raise `RegressionError` if a row is worse than the first by more than the tolerance.
+
+        It warns where the hardware or the work differs, or where it cannot tell.
+
+        Args:
+            metrics: The keys to check, in place of `metric`, the run time and the memory.
+        """
+        __tracebackhide__ = True
+        analysis = self._analysis
+        tolerance_pct = checked_amount("The tolerance", tolerance_pct, or_zero=True)
+        given = [] if metrics is None else as_list(metrics)
+        keys = [key for each in given if (key := checked_metric(each, analysis.metrics))]
+        if len(analysis.entries) < 2 or (metrics is not None and not keys):
+            raise OptionError("A check needs a baseline, another row and at least one metric.")
+        regressions, doubts = regression.check(analysis, tolerance_pct, keys)
+        if regressions:
+            raise RegressionError(" ".join([*regressions, *doubts]))
+        if doubts:
+            warnings.warn(" ".join(doubts), stacklevel=2)
 
     def plot(self) -> Column:
         """Return bars with intervals, the Pareto fronts and the timelines, as a Bokeh layout."""
@@ -112,7 +154,9 @@ def compare(*profiles: Profile | Comparison, metric: str | None = None) -> Compa
     data = ComparisonData([])
     for row in rows:
         namesakes = [other for other in rows if other.label == row.label]
-        data.add(_told_apart(row, namesakes), row.recording, row.variables)
+        data.add(replace(row, label=_told_apart(row, namesakes)))
+    bounds = [given._data.max_kl for given in profiles if isinstance(given, Comparison)]
+    data.max_kl = min(bounds, default=data.max_kl)
     data.metric = checked_metric(metric, data.metrics)
     return Comparison(data)
 

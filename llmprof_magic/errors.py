@@ -16,6 +16,10 @@ class FileError(LLMProfError):
     """A result could not be saved or loaded."""
 
 
+class RegressionError(LLMProfError, AssertionError):
+    """A row of a comparison is worse than its baseline, by more than the tolerance."""
+
+
 def describe(error: BaseException) -> str:
     """Put an exception on one line, for a note."""
     return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")[:200]

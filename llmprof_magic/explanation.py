@@ -101,6 +101,8 @@ def explain(analysis: Analysis) -> Explanation:
         verdict += f" {verdict_on_step(analysis, step)}"
     elif main.bound == "overhead":
         verdict += " Run it again with --deep, to see which layers and operators take the rest."
+    if main.bound != "compute":
+        verdict += " llmprof_magic.tune(model) tries the remedies that suit this machine."
     table = largest_layers([s for s in typical_steps(recording) if step and s.model == step.model])
     largest = tuple(tuple(map(str, row)) for row in table.rows) if table else ()
     return Explanation(verdict, *figures, roofline.roof, roofline.notes, roofline.points, largest)

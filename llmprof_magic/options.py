@@ -131,6 +131,14 @@ def checked_count(name: str, count: Any, least: int = 1, most: int = 10**9) -> i
     raise OptionError(f"{name} must be a whole number {bounds}, not {count!r}.")
 
 
+def checked_amount(name: str, amount: object, *, or_zero: bool = False) -> float:
+    value = _as_float(amount)
+    if 0 < value < math.inf or (or_zero and value == 0):
+        return value
+    bound = "of 0 or more" if or_zero else "above 0"
+    raise OptionError(f"{name} must be a number {bound}, not {amount!r}.")
+
+
 def _label(label: object) -> str | None:
     if label is not None and (not isinstance(label, str) or not label.strip()):
         raise OptionError(f"The label must be text that is not empty, not {label!r}.")
@@ -168,6 +176,33 @@ def _watts(watts: object) -> float | None:
     return None if watts is None else _as_float(watts)
 
 
+def _price(price: object) -> float | None:
+    return None if price is None else checked_amount("The price per hour", price, or_zero=True)
+
+
+def _tags(tags: object) -> dict[str, Any]:
+    """Check a mapping, or the KEY=VALUE words of a flag."""
+    if not isinstance(tags, Mapping):
+        words = [] if tags is None else as_list(tags)
+        for word in words:
+            if not isinstance(word, str) or "=" not in word:
+                raise OptionError(f"A tag is KEY=VALUE, not {word!r}.")
+        tags = dict(word.split("=", 1) for word in words)
+    plain: dict[str, Any] = {}
+    for key, value in tags.items():
+        if not isinstance(key, str) or not key.strip():
+            raise OptionError(f"A tag's key must be text that is not empty, not {key!r}.")
+        if value is None or isinstance(value, bool):
+            plain[key] = value
+        elif isinstance(value, str):
+            plain[key] = "".join(value)  # A subclass, such as torch's version, would not save.
+        elif math.isfinite(_as_float(value)):
+            plain[key] = int(value) if _is_integer(value) else float(value)
+        else:
+            raise OptionError(f"The tag {key} must be text or a finite number, not {value!r:.40}.")
+    return plain
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(Options):
     """What to measure, and how often."""
@@ -202,6 +237,20 @@ class SamplingOptions(Options):
         "Where no sensor exists, estimate CPU power from this figure for full load.",
         "--cpu-watts W",
         float,
+    )
+    price_per_hour: float | None = option(
+        None,
+        _price,
+        "What the machine costs, in any currency. It gives the cost of a million tokens.",
+        "--price-per-hour P",
+        float,
+    )
+    tags: Mapping[str, Any] | None = option(
+        None,
+        _tags,
+        "Facts to keep with the result, such as a commit. They are columns of a comparison.",
+        "--tag KEY=VALUE",
+        many=True,
     )
     keep_text: bool = option(
         True, bool, "Keep no generated tokens and no code. Prompts are never kept.", "--no-text"

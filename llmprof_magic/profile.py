@@ -104,6 +104,11 @@ class Profile:
         return dict(self._analysis.summary)
 
     @property
+    def tags(self) -> dict[str, Any]:
+        """What `--tag` or `tags=` gave."""
+        return dict(self._recording.tags)
+
+    @property
     def notes(self) -> list[str]:
         """Sentences on what could not be measured, and on what is only approximate."""
         return [note.message for note in all_notes(self._analysis)]
@@ -184,6 +189,10 @@ class Profile:
         """Likely causes of a slow run, the gravest first: a `code` and a `message` each."""
         return findings(self._analysis)
 
+    def metrics(self) -> dict[str, float]:
+        """Return the summary's known figures as plain floats, for an experiment tracker."""
+        return {key: float(value) for key, value in self.summary.items() if value is not None}
+
     def forecast(self, batch_size: int, prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
         """Forecast another batch: exact `kv_cache_bytes`, estimated `peak_bytes`, and `fits`."""
         counts = {
@@ -225,7 +234,7 @@ class Profile:
         return layout_of(self._report().plots(_PLOT_POINTS))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write .json (everything), .html, .png, .svg, .csv, .requests.csv or .trace.json.
+        """Write .json (everything), .html, .md, .png, .svg, .csv, .requests.csv or .trace.json.
 
         Returns the path. If saving fails, `FileError` is raised and an earlier file stays whole.
         """

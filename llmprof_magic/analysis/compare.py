@@ -4,17 +4,16 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from llmprof_magic.analysis import statistics
-from llmprof_magic.analysis.repeats import run_rows
-from llmprof_magic.analysis.run import Analysis
+from llmprof_magic.analysis.rows import LOAD_KEYS, RowAnalysis
 from llmprof_magic.analysis.statistics import Estimate
-from llmprof_magic.data.comparison import ComparisonData, Row
-from llmprof_magic.data.metrics import Metric, Metrics
+from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.metrics import ROW_METRICS, Metric
+from llmprof_magic.data.units import show
 from llmprof_magic.errors import OptionError
 
-_LOAD_PEAKS = ("ram_peak_bytes", "vram_peak_bytes", "torch_peak_bytes")
-_LOAD_KEYS = tuple(f"load_{key}" for key in _LOAD_PEAKS)
-RATIO_KEYS = ("ratio", "ratio_low", "ratio_high")
+_RATIO_KEYS = ("ratio", "ratio_low", "ratio_high")
+_ROW_FIGURES = (*ROW_METRICS, "break_even_tokens")
+_FACTS = ("model", "dtype", "device")
 
 
 def checked_metric(metric: object, known: Mapping[str, Metric]) -> str | None:
@@ -24,51 +23,14 @@ def checked_metric(metric: object, known: Mapping[str, Metric]) -> str | None:
     raise OptionError(f"Cannot compare by {metric!r}. The metrics are {', '.join(ranked)}.")
 
 
-class RowAnalysis:
-    """One row. It is `measured`, and has metrics, only if it finished a run and did not fail."""
-
-    def __init__(self, row: Row, keys: Sequence[str]) -> None:
-        self._keys = keys
-        self.row = row
-        self.label = row.label
-        self.recording = recording = row.recording
-        self.analysis = Analysis(recording)
-        stopped = recording.status == "interrupted" and bool(recording.runs)
-        self.measured = bool(self.analysis.runs) and (recording.status == "ok" or stopped)
-
-    @cached_property
-    def metrics(self) -> Metrics:
-        metrics: Metrics = dict.fromkeys(self._keys)
-        if self.measured:
-            metrics |= self.analysis.summary
-        for phase in self.analysis.phase_rows:
-            if phase["name"] == "load" and (self.measured or self.recording.load):
-                metrics |= {f"load_{key}": phase[key] for key in _LOAD_PEAKS}
-                metrics["load_s"] = phase["duration_s"]
-        return metrics
-
-    @cached_property
-    def _runs(self) -> list[Metrics]:
-        return run_rows(self.analysis) if self.measured else []
-
-    def values(self, metric: str) -> list[float]:
-        """Return a value for each run, or just the total of a metric that runs do not have."""
-        key = "wall_s" if metric == "run_wall_s" else metric
-        each = [run.get(key) for run in self._runs]
-        if not each or not all(each):
-            each = [self.metrics[metric] if all(value is None for value in each) else None]
-        return [value for value in each if value and value > 0]
-
-
 class ComparisonAnalysis:
     """The rows of a comparison, with their ratios and verdicts."""
 
     def __init__(self, data: ComparisonData) -> None:
         self.data = data
-        self.metrics = data.metrics
-        self.metric_keys = (*self.metrics, *_LOAD_KEYS)
-        self._own_keys = (*self.metric_keys, *RATIO_KEYS, "verdict", "host", "error")
-        self.entries = [RowAnalysis(row, self.metric_keys) for row in data.rows]
+        self.metrics = data.metrics | ROW_METRICS
+        self._summary_keys = (*data.metrics, *LOAD_KEYS)
+        self.entries = [RowAnalysis(row, self.metrics) for row in data.rows]
         self.measured = [entry for entry in self.entries if entry.measured]
         self.has_tokens = self.all_have("output_tokens_per_s")
         self.metric = data.metric or ("output_tokens_per_s" if self.has_tokens else "run_wall_s")
@@ -77,7 +39,7 @@ class ComparisonAnalysis:
     def all_have(self, key: str) -> bool:
         return bool(self.measured) and all(entry.metrics[key] for entry in self.measured)
 
-    @property
+    @cached_property
     def memory_key(self) -> str:
         """The narrowest peak that holds every row's model."""
         models = [m for entry in self.measured for m in entry.recording.models if m.device]
@@ -90,58 +52,122 @@ class ComparisonAnalysis:
             keys += ("children_ram_peak_bytes",)
         return next((key for key in keys if self.all_have(key)), "ram_peak_bytes")
 
-    def paired(self, entry: RowAnalysis) -> bool:
-        rounds = entry.recording.interleaving
-        return bool(rounds and self.baseline and rounds == self.baseline.recording.interleaving)
-
     def ratio(self, entry: RowAnalysis) -> Estimate | None:
-        values = entry.values(self.metric)
-        if not values or self.baseline is None:
+        return entry.ratio_to(self.baseline, self.metric) if self.baseline else None
+
+    def is_damaged(self, entry: RowAnalysis) -> bool:
+        if not (entry.measured and (quality := entry.row.quality)):
+            return False
+        return not quality.finite or (quality.kl_divergence or 0) > self.data.max_kl
+
+    def is_too_large(self, entry: RowAnalysis) -> bool:
+        limit = self.data.tuning and self.data.tuning.memory_limit_bytes
+        return bool(limit and (entry.metrics[self.memory_key] or 0) > limit)
+
+    def keeps_quality(self, entry: RowAnalysis) -> bool:
+        """A change whose quality was asked for, and is not known, does not."""
+        quality = entry.row.quality
+        unknown = quality and quality.kl_divergence is None and not quality.is_reference
+        return entry.measured and not (unknown or self.is_damaged(entry))
+
+    @cached_property
+    def eligible(self) -> list[RowAnalysis]:
+        """The rows that may be recommended."""
+        return [e for e in self.measured if self.keeps_quality(e) and not self.is_too_large(e)]
+
+    def slowdown(self, entry: RowAnalysis) -> float | None:
+        """Return how many times as long a row's runs take for the same work, if that is sure."""
+        baseline = self.baseline
+        if baseline is None or entry.work() != baseline.work():
             return None
-        if entry is self.baseline:
-            return Estimate(1.0)
-        baseline = self.baseline.values(self.metric)
-        return statistics.ratio(values, baseline, paired=self.paired(entry))
+        value, low, _ = entry.ratio_to(baseline, "run_wall_s") or Estimate(1.0)
+        return value if low and low > 1.05 else None
 
     def verdict(self, entry: RowAnalysis) -> str:
+        if self.is_damaged(entry):
+            return "damaged"
+        if self.is_too_large(entry):
+            return "too large"
         if entry is self.baseline:
             return "baseline"
         _, low, high = self.ratio(entry) or Estimate(1.0)
         if low is None or high is None or low <= 1 <= high:
-            return "inconclusive"
+            # Throughput counts only the time in which requests ran.
+            return "worse" if not self.data.metric and self.slowdown(entry) else "inconclusive"
         return "better" if (low > 1) == (self.metrics[self.metric].better == "higher") else "worse"
 
-    def best(self, key: str) -> float | None:
-        """Return the best value of a metric, where rows differ in it."""
-        known = {value for entry in self.measured if (value := entry.metrics[key]) is not None}
-        better = self.metrics[key].better if key in self.metrics else "lower"
-        return (max if better == "higher" else min)(known) if better and len(known) > 1 else None
+    def ranked(self, entries: Sequence[RowAnalysis], key: str) -> list[RowAnalysis]:
+        """Return those that have a figure, the best first."""
+        sign = -1 if self.metrics[key].better == "higher" else 1
+        known = (entry for entry in entries if entry.values(key))
+        return sorted(known, key=lambda entry: sign * (entry.metrics[key] or 0))
+
+    def starred(self, key: str) -> RowAnalysis | None:
+        """Return the eligible row with the best figure, if it can be told from the next best."""
+        ranked = self.ranked(self.eligible, key) if self.metrics[key].better else []
+        if len(ranked) < 2:
+            return None
+        first, second, *_ = ranked
+        alike = show(key, first.metrics[key]) == show(key, second.metrics[key])
+        return first if first.beats(second, key) and not alike else None
+
+    def break_even_tokens(self, entry: RowAnalysis) -> float | None:
+        """Return the tokens after which a faster row has repaid its longer set-up."""
+        baseline, key = self.baseline, "output_tokens_per_s"
+        if not baseline or entry.row.setup_s is None or baseline.row.setup_s is None:
+            return None
+        if not entry.beats(baseline, key):
+            return None
+        saved_s = 1 / (baseline.metrics[key] or 1) - 1 / (entry.metrics[key] or 1)
+        return round(max(entry.row.setup_s - baseline.row.setup_s, 0) / saved_s)
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for entry in self.entries:
-            value, low, high = self.ratio(entry) or (None, None, None)
-            rows.append(
-                {"label": entry.label, "status": entry.recording.status}
-                | {self._column(name): entry.row.variables.get(name) for name in self._variables}
-                | entry.metrics
-                | {"ratio": value, "ratio_low": low, "ratio_high": high}
-                | {"verdict": self.verdict(entry), "host": entry.recording.environment.get("host")}
-                | {"error": entry.recording.error}
-            )
-        return rows
+        return [self._row(entry) for entry in self.entries]
 
-    @property
-    def columns(self) -> list[str]:
-        return ["label", "status", *map(self._column, self._variables), *self._own_keys]
+    def _row(self, entry: RowAnalysis) -> dict[str, Any]:
+        recording = entry.recording
+        cells = (
+            {"label": entry.label, "status": recording.status, "verdict": self.verdict(entry)}
+            | entry.metrics
+            | dict(zip(_RATIO_KEYS, self.ratio(entry) or (None, None, None), strict=True))
+            | {key: recording.environment.get(key) for key in ("host", *_FACTS)}
+            | {"error": recording.error, "started_at": recording.started_at or None}
+            | {"break_even_tokens": self.break_even_tokens(entry)}
+            | {self._variables[name]: value for name, value in entry.row.variables.items()}
+            | {self._tags[name]: value for name, value in recording.tags.items()}
+        )
+        return {column: cells.get(column) for column in self.columns}
 
     @cached_property
-    def _variables(self) -> list[str]:
-        return list(dict.fromkeys(name for row in self.data.rows for name in row.variables))
+    def _reserved(self) -> list[str]:
+        return [*self._summary_keys, *_RATIO_KEYS, "verdict", "host", "error"]
 
-    def _column(self, variable: str) -> str:
-        return f"swept {variable}" if variable in ("label", "status", *self._own_keys) else variable
+    @cached_property
+    def _variables(self) -> dict[str, str]:
+        """Each variable's column. One named `dtype` or the like takes that column over."""
+        taken = ("label", "status", *self._reserved)
+        names = (name for row in self.data.rows for name in row.variables)
+        return {name: f"swept {name}" if name in taken else name for name in names}
+
+    @cached_property
+    def _untagged_columns(self) -> list[str]:
+        first = ["label", "status", *self._variables.values(), *self._reserved]
+        return list(dict.fromkeys([*first, *_FACTS, "started_at", *_ROW_FIGURES]))
+
+    @cached_property
+    def _tags(self) -> dict[str, str]:
+        names = (name for row in self.data.rows for name in row.recording.tags)
+        return {name: f"tag {name}" if name in self._untagged_columns else name for name in names}
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*self._untagged_columns, *self._tags.values()]))
+
+    @property
+    def figure_columns(self) -> list[str]:
+        keys = (*self._summary_keys, *_RATIO_KEYS, *_ROW_FIGURES)
+        return [key for key in keys if key not in self._variables.values()]
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

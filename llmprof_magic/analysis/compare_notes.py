@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from llmprof_magic.analysis.compare import ComparisonAnalysis, RowAnalysis
+from llmprof_magic.analysis.compare import ComparisonAnalysis
+from llmprof_magic.analysis.notes import caveats
 from llmprof_magic.analysis.repeats import RUN_KEYS
+from llmprof_magic.analysis.rows import PROCESS_ALLOWANCE, TOTAL_KEYS, RowAnalysis
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.units import listed
 
@@ -16,6 +18,8 @@ _HARDWARE = {
     "torch_threads": "torch's threads",
 }
 _MOST_NAMED = 4
+# A row's own notes that say nothing of the comparison, or that it has in words of its own.
+_NOT_REPEATED = ("cold_run", "counted_in_chunks", "traced", "drawn_while_busy")
 
 
 def comparison_notes(analysis: ComparisonAnalysis) -> list[Note]:
@@ -26,7 +30,9 @@ def comparison_notes(analysis: ComparisonAnalysis) -> list[Note]:
         *_hardware(rows),
         *_counts(rows),
         *_texts(rows),
+        *_quality(analysis),
         *_statistics(analysis),
+        *_own_notes(analysis),
     ]
 
 
@@ -51,6 +57,8 @@ def _failures(analysis: ComparisonAnalysis) -> Iterator[Note]:
 def _hardware(rows: Sequence[RowAnalysis]) -> Iterator[Note]:
     parts = []
     for key, name in _HARDWARE.items():
+        if key == "torch_threads" and any("variant" in entry.row.variables for entry in rows):
+            continue  # A variant sets them on purpose.
         found = [entry.recording.environment.get(key) for entry in rows]
         texts = [" + ".join(map(str, v)) or "none" if isinstance(v, list) else v for v in found]
         if len(values := list(dict.fromkeys(str(v) for v in texts if v is not None))) > 1:
@@ -65,6 +73,7 @@ def _counts(rows: Sequence[RowAnalysis]) -> Iterator[Note]:
         ("prompt_tokens", "requests", "prompt tokens a request"),
         ("output_tokens", "requests", "output tokens a request"),
         ("requests", "runs", "requests a run"),
+        ("forward_calls", "runs", "forward passes a run"),
     ):
         means = [
             count / among
@@ -106,6 +115,34 @@ def _texts(rows: Sequence[RowAnalysis]) -> Iterator[Note]:
             )
 
 
+def _quality(analysis: ComparisonAnalysis) -> Iterator[Note]:
+    by_cause: dict[str, list[str]] = {}
+    for entry in analysis.measured:
+        if (quality := entry.row.quality) and quality.failure:
+            by_cause.setdefault(quality.failure, []).append(entry.label)
+    for cause, labels in by_cause.items():
+        yield Note("no_quality", f"Quality is not known in full for {_some(labels)}: {cause}")
+
+
+def _own_notes(analysis: ComparisonAnalysis) -> Iterator[Note]:
+    """Yield each kind of the rows' own notes once, in the words of the first row that has it."""
+    by_code: dict[str, dict[str, str]] = {}
+    for entry in analysis.measured:
+        for code, message in caveats(entry.analysis):
+            if code not in _NOT_REPEATED and message not in analysis.data.notes:
+                kind = message if code in ("other", "fault") else code
+                by_code.setdefault(kind, {}).setdefault(entry.label, message)
+    for kind, messages in by_code.items():
+        (first, message), *others = messages.items()
+        code = "other" if kind == message else kind
+        if len(set(messages.values())) > 1:
+            yield Note(code, f"{first}: {message} Likewise {_some([k for k, _ in others])}.")
+        elif len(messages) == len(analysis.measured):
+            yield Note(code, message)
+        else:
+            yield Note(code, f"{_some(list(messages))}: {message}")
+
+
 def _statistics(analysis: ComparisonAnalysis) -> Iterator[Note]:
     metric, rows = analysis.metric, analysis.measured
     if lacking := [entry.label for entry in rows if not entry.values(metric)]:
@@ -115,9 +152,18 @@ def _statistics(analysis: ComparisonAnalysis) -> Iterator[Note]:
     if metric not in (*RUN_KEYS, "run_wall_s"):
         title = analysis.metrics[metric].title
         yield Note("no_ratio_low", f"{title} is one figure for all runs, so it has no interval.")
+    elif metric in TOTAL_KEYS and len({entry.metrics["runs"] for entry in rows}) > 1:
+        message = f"{metric} is a total, and rows differ in their number of runs: no interval."
+        yield Note("no_ratio_low", message)
     elif single := [entry.label for entry in rows if len(entry.values(metric)) == 1]:
         message = f"A single run is inconclusive ({_some(single)}): use --repeat 5 or more."
         yield Note("single_run", message)
+    elif (first := analysis.baseline) and any(e.allowance(first, metric) for e in rows[1:]):
+        yield Note(
+            "process_noise",
+            f"An interval between two processes is widened by {PROCESS_ALLOWANCE:.0%}, as equal "
+            "ones may differ by that much. compare_models(processes=3) measures it instead.",
+        )
     # The batch sizes of one loaded model run from the smallest up, which keeps them apart.
     processes = [e.recording.environment.get("process") for e in rows if not e.recording.load]
     if any(process and processes.count(process) > 1 for process in processes):

@@ -10,7 +10,7 @@ from llmprof_magic.data.traces import covered_us
 LAUNCH_BOUND_BELOW_PCT = 50
 LAUNCH_REMEDY = (
     'Try a larger batch, or CUDA graphs: cache_implementation="static" in generate, or '
-    'torch.compile(mode="reduce-overhead").'
+    'torch.compile(mode="reduce-overhead"). llmprof_magic.tune(model) tries that for you.'
 )
 # Kernels take longer as the cache grows, so the steps that are compared must be close together.
 _NEXT_STEPS = 16

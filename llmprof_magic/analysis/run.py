@@ -122,7 +122,7 @@ class Analysis:
         }
 
     def token_metrics(self, tokens: Tokens) -> Metrics:
-        """Return the metrics of some requests, with the energy that each token took."""
+        """Return the metrics of some requests, with the energy and the money that a token took."""
         count, spent = tokens.metrics.get("output_tokens"), {}
         if count and (self.gpus or self.series("cpu_energy_j")) and self.watched_the_engine:
             spent = self.over(tokens.busy)
@@ -130,6 +130,9 @@ class Analysis:
         for part in ("gpu", "cpu"):
             joules = spent.get(f"{part}_energy_j")
             per_token[f"{part}_energy_per_token_j"] = joules / count if joules and count else None
+        price, rate = self.recording.price_per_hour, tokens.metrics.get("output_tokens_per_s")
+        if price is not None and rate and not any(call.in_chunks for call in tokens.calls):
+            per_token["cost_per_million_tokens"] = 1e6 * price / 3600 / rate
         return tokens.metrics | per_token
 
     @cached_property

@@ -17,6 +17,13 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    def around(self, value: float, allowance: float = 0.0) -> "Estimate":
+        """Return `value` with this interval, widened by a share and as far as holds the value."""
+        if self.low is None or self.high is None:
+            return Estimate(value)
+        low, high = self.low / (1 + allowance), self.high * (1 + allowance)
+        return Estimate(value, min(low, value), max(high, value))
+
 
 def geometric_mean(values: Sequence[float]) -> Estimate:
     """Return the geometric mean of positive values."""

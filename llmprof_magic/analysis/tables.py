@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llmprof_magic.analysis.compare import RATIO_KEYS, ComparisonAnalysis
+from llmprof_magic.analysis.compare import ComparisonAnalysis
 from llmprof_magic.analysis.gpu import GpuReadings
 from llmprof_magic.analysis.layers import (
     LAYER_KEYS,
@@ -19,7 +19,7 @@ from llmprof_magic.analysis.repeats import RUN_KEYS, run_rows
 from llmprof_magic.analysis.run import REQUEST_KEYS, Analysis
 from llmprof_magic.analysis.series import nearest, power_estimate
 from llmprof_magic.data.recording import Gpu, Recording
-from llmprof_magic.data.units import unit_suffix
+from llmprof_magic.data.units import FRACTIONAL_KEYS, unit_suffix
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,6 +86,11 @@ def requests(analysis: Analysis) -> pd.DataFrame:
     return _with_counts(_table(analysis.request_rows, list(REQUEST_KEYS)))
 
 
+def labelled_requests(analyses: dict[str, Analysis]) -> pd.DataFrame:
+    rows = [{"label": k, **row} for k, each in analyses.items() for row in each.request_rows]
+    return _with_counts(_table(rows, ["label", *REQUEST_KEYS]))
+
+
 def runs(analysis: Analysis | None) -> pd.DataFrame:
     rows = run_rows(analysis) if analysis else []
     return _with_counts(_table(rows, list(RUN_KEYS))).rename_axis("run")
@@ -95,8 +100,7 @@ def comparison(analysis: ComparisonAnalysis) -> pd.DataFrame:
     import pandas as pd
 
     table = pd.DataFrame(analysis.rows, columns=analysis.columns).set_index("label")
-    metrics = [name for name in table.columns if name in (*analysis.metric_keys, *RATIO_KEYS)]
-    return table.astype(dict.fromkeys(metrics, float))
+    return table.astype(dict.fromkeys(analysis.figure_columns, float))
 
 
 def steps(analysis: Analysis) -> pd.DataFrame:
@@ -108,7 +112,8 @@ def steps(analysis: Analysis) -> pd.DataFrame:
 
 def _with_counts(table: pd.DataFrame) -> pd.DataFrame:
     """Make the counts integers, unless one is unknown and so NaN."""
-    counts = [name for name in table.columns if name.endswith(("tokens", "requests", "calls"))]
+    names = [name for name in table.columns if name not in FRACTIONAL_KEYS]
+    counts = [name for name in names if name.endswith(("tokens", "requests", "calls"))]
     return table.astype({name: float if table[name].isna().any() else int for name in counts})
 
 
@@ -117,4 +122,4 @@ def _table(rows: Any, columns: list[str]) -> pd.DataFrame:
     import pandas as pd
 
     table = pd.DataFrame(rows, columns=columns)
-    return table.astype({name: float for name in columns if unit_suffix(name)})
+    return table.astype({n: float for n in columns if unit_suffix(n) or n in FRACTIONAL_KEYS})

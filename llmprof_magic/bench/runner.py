@@ -13,7 +13,7 @@ from typing import Any
 from llmprof_magic.bench.trial import Trial
 from llmprof_magic.collect import overhead, torch_cuda
 from llmprof_magic.comparison import Comparison, report_of
-from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.comparison import ComparisonData, Row
 from llmprof_magic.display.progress import Progress, Update
 from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.profile import Profile
@@ -108,7 +108,7 @@ def interleave(trials: Mapping[str, Trial], progress: Progress, data: Comparison
         for label, trial in trials.items():
             trial.close()
             if trial.started:
-                data.add(label, trial.recording(), {})
+                data.add(Row(label, trial.recording()))
                 data.rows[-1].recording.interleaving = key
 
 

@@ -4,6 +4,8 @@ They go back to back in blocks, each a session of its own, so that a GPU does no
 them. What happens between blocks (a redraw, another candidate) is in no recording.
 """
 
+import gc
+import sys
 from collections.abc import Callable
 
 from llmprof_magic.bench.pool import WorkerPool
@@ -14,6 +16,19 @@ from llmprof_magic.data.journal import Journal
 from llmprof_magic.data.merge import merge_blocks
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.options import MAX_RUNS, RepeatOptions, SamplingOptions
+
+_blocks_when_collected = 0
+
+
+def _collect_if_due() -> None:
+    """Collect garbage now, if the heap has grown so that Python may soon do it in a timed run.
+
+    Python waits for a growth of a quarter. Doing it before every block would cost 0.1 s each.
+    """
+    global _blocks_when_collected
+    if sys.getallocatedblocks() > 1.1 * _blocks_when_collected:
+        gc.collect()
+        _blocks_when_collected = sys.getallocatedblocks()
 
 
 class Trial:
@@ -50,6 +65,8 @@ class Trial:
         if self._pool:
             with interrupts.deferred():
                 self._pool.open()
+        if not warmup:
+            _collect_if_due()
         before_s = self.measured_s
         # Only the first measured block is traced. Warm-ups are not what the lines describe.
         deep = self.sampling.deep and not (warmup or self._blocks)

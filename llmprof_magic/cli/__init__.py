@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from llmprof_magic import doctor
-from llmprof_magic.cli import bench, report, run
+from llmprof_magic.cli import bench, report, run, tune
 from llmprof_magic.data.units import printable
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.options import Parser
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="llmprof", description="Profile language-model inference.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("bench", bench), ("run", run), ("report", report)):
+    for name, module in (("bench", bench), ("tune", tune), ("run", run), ("report", report)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_options(command)
         command.set_defaults(act=module.act)

@@ -191,6 +191,8 @@ class Session:
             runs=self._runs,
             pids=list(options.pids),
             cpu_watts=options.cpu_watts,
+            price_per_hour=options.price_per_hour,
+            tags=dict(options.tags or {}),
             **vars(data),
         )
 

@@ -1,10 +1,26 @@
 """The runs that a comparison sets side by side. Part of the saved format."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llmprof_magic.data.metrics import METRICS, Metric
 from llmprof_magic.data.notes import Noted
 from llmprof_magic.data.recording import Recording, Value
+
+MAX_KL = 0.02
+
+
+@dataclass
+class Quality:
+    """How well a row's model predicts text. A figure that could not be taken is None."""
+
+    is_reference: bool = False
+    """Whether it is the unchanged model, which the other variants are held against."""
+    kl_divergence: float | None = None
+    top1_agreement_pct: float | None = None
+    bits_per_byte: float | None = None
+    finite: bool = True
+    """False if the model gave NaN for a probability, as when float16 overflows."""
+    failure: str | None = None
 
 
 @dataclass
@@ -13,6 +29,24 @@ class Row:
     recording: Recording
     variables: dict[str, Value] = field(default_factory=dict)
     """What was set for this row: the swept variables, or the model, dtype and batch size."""
+    quality: Quality | None = None
+    outputs: list[str] = field(default_factory=list)
+    """The first generated texts."""
+    setup_s: float | None = None
+    """The time of loading, and what the warm-ups took beyond the steady pace."""
+    code: str | None = None
+    """Python that sets the model up as it was measured."""
+    runs_by_process: list[int] = field(default_factory=list)
+    """How many of the runs each process made, where there were several."""
+
+
+@dataclass
+class Tuning:
+    """What a search decided."""
+
+    best: str | None
+    """The label of the winner, or of the baseline if nothing helped. None if no row will do."""
+    memory_limit_bytes: int | None = None
 
 
 @dataclass
@@ -22,14 +56,17 @@ class ComparisonData(Noted):
     rows: list[Row]
     label: str = "Comparison"
     metric: str | None = None
+    max_kl: float = MAX_KL
+    """A row whose KL divergence is above this is damaged."""
+    tuning: Tuning | None = None
 
-    def add(self, label: str, recording: Recording, variables: dict[str, Value]) -> None:
-        """Add a row. A label that is taken gets a number."""
-        taken, unique, number = {row.label for row in self.rows}, label, 1
+    def add(self, row: Row) -> None:
+        """Add a copy of a row. A label that is taken gets a number."""
+        taken, unique, number = {each.label for each in self.rows}, row.label, 1
         while unique in taken:
             number += 1
-            unique = f"{label} ({number})"
-        self.rows.append(Row(unique, recording, variables))
+            unique = f"{row.label} ({number})"
+        self.rows.append(replace(row, label=unique))
 
     @property
     def metrics(self) -> dict[str, Metric]:
@@ -38,9 +75,15 @@ class ComparisonData(Noted):
         return METRICS | {key: metric for each in declared for key, metric in each.items()}
 
     def check(self) -> None:
-        if len({row.label for row in self.rows}) < len(self.rows):
+        labels = {row.label for row in self.rows}
+        if len(labels) < len(self.rows):
             raise ValueError("two rows have one label")
         if self.metric is not None and self.metric not in self.metrics:
             raise ValueError("its metric is unknown")
+        if self.tuning and self.tuning.best not in {*labels, None}:
+            raise ValueError("its best row is not among its rows")
         for row in self.rows:
             row.recording.check()
+            counts = row.runs_by_process
+            if counts and (min(counts) < 1 or sum(counts) != len(row.recording.runs or ())):
+                raise ValueError("a row's runs are not those of its processes")

@@ -59,9 +59,22 @@ METRICS = {
         Metric("requests_per_s", "Request rate", "higher"),
         Metric("gpu_energy_per_token_j", "GPU energy per token", "lower"),
         Metric("cpu_energy_per_token_j", "CPU energy per token", "lower"),
+        Metric("cost_per_million_tokens", "Cost per million tokens", "lower"),
         Metric("overhead_cpu_s", "Profiler's own CPU time", "lower"),
         Metric("gpu_busy_pct", "GPU busy in a step", "higher"),
         Metric("kernels_per_step", "Kernels per step", "lower"),
+    )
+}
+
+# What the rows of a comparison have beside their summaries.
+ROW_METRICS = {
+    metric.key: metric
+    for metric in (
+        Metric("weights_bytes", "Weights", "lower"),
+        Metric("kl_divergence", "KL divergence"),
+        Metric("top1_agreement_pct", "Top-1 agreement"),
+        Metric("bits_per_byte", "Bits per byte"),
+        Metric("setup_s", "Set-up"),
     )
 }
 

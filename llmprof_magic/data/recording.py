@@ -160,6 +160,8 @@ class Recording(Measurements):
     cpu_watts: float | None = None
     """The user's figure for the CPU's power at full load."""
     calibration: Calibration | None = None
+    price_per_hour: float | None = None
+    tags: dict[str, Value] = field(default_factory=dict)
 
     def check(self) -> None:
         """Raise `ValueError` if the parts contradict each other, as in an edited file."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,13 +16,17 @@ from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.traces import TraceTotals
 from llmprof_magic.data.track import FloatArray, IntArray, Track
-from llmprof_magic.data.units import GIB
+from llmprof_magic.data.units import GIB, MIB
 from llmprof_magic.errors import FileError
 from llmprof_magic.version import __version__
 
 FORMAT = "llmprof-magic"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = GIB
+_HEAD_BYTES = 2**16
+
+_FOREIGN = "it is not an llmprof-magic result; only .json results load"
+_A_TRACE = "it is a trace, for Perfetto or read_trace; only a result saved as plain .json loads"
 
 Result = Recording | ComparisonData | TraceTotals
 # By the kind that a file names: its class, and the key that holds it.
@@ -94,6 +99,12 @@ def _read_bytes(path: Path) -> bytes:
         raise FileError(f"at {status.st_size:,} bytes it is over the limit of 1 GiB")
     if not status.st_size:
         raise FileError("it is empty")
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        if status.st_size > 16 * MIB:  # Parsing a large foreign file would take gigabytes.
+            file.seek(-_HEAD_BYTES, os.SEEK_END)
+            if f'"{FORMAT}"'.encode() not in (head + file.read()).replace(b"\0", b""):
+                raise IsATraceError(_A_TRACE) if b'"traceEvents"' in head else FileError(_FOREIGN)
     return path.read_bytes()
 
 
@@ -105,9 +116,9 @@ def _parse(content: bytes) -> Any:
         start = f'{{"format":"{FORMAT}"'.encode()
         if head and start.startswith(b"".join(head.split())[: len(start)]):
             raise FileError(f"it is truncated or damaged ({error})") from None
-        if b'"traceEvents"' in content[: 2**16]:
+        if b'"traceEvents"' in content[:_HEAD_BYTES]:
             raise IsATraceError("it is a damaged trace, and no result") from None
-        raise FileError("it is not an llmprof-magic result; only .json results load") from None
+        raise FileError(_FOREIGN) from None
 
 
 def _finite(text: str) -> float:
@@ -119,9 +130,7 @@ def _finite(text: str) -> float:
 
 def _check_header(document: Any) -> None:
     if isinstance(document, dict) and "traceEvents" in document:
-        raise IsATraceError(
-            "it is a trace, for Perfetto or read_trace; only a result saved as plain .json loads"
-        )
+        raise IsATraceError(_A_TRACE)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise FileError("it is JSON, but not an llmprof-magic result")
     version = document.get("format_version")

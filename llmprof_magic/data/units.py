@@ -21,6 +21,8 @@ _SCALES: dict[str, Sequence[tuple[float, str]]] = {
     "_j": [(1e-3, " mJ"), (1, " J"), (1e3, " kJ")],
     "_c": [(1, " °C")],
 }
+# These are no counts, although their keys name no unit of ours.
+FRACTIONAL_KEYS = ("cost_per_million_tokens", "kl_divergence", "bits_per_byte")
 
 
 def unit_suffix(key: str) -> str:
@@ -38,6 +40,8 @@ def show(key: str, value: float | None) -> str:
     """Format a value in the unit that its key names, to three significant digits."""
     if value is None or not math.isfinite(value):
         return UNKNOWN
+    if key in FRACTIONAL_KEYS:
+        return f"{value:,.{0 if value >= 100 or not value else 2 if value >= 1 else 4}f}"
     size, symbol = scale_for(key, value)
     if not symbol:
         return f"{value:,.0f}"
@@ -57,6 +61,10 @@ def counted(count: float, noun: str) -> str:
 def listed(words: Sequence[str], last: str = "and") -> str:
     """Join words as in a sentence: "a, b and c"."""
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}" if 0.1 <= ratio < 10 else f"{ratio:.3g}"
 
 
 def printable(text: str, longest: int) -> str:

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 def workbench(models: str | Sequence[str] | None = None, **options: Any) -> Workbench:
-    """Return a panel over `compare_models`. It runs in the background, and fills `.result`.
+    """Return a panel over `compare_models` and `tune`. It runs in the background into `.result`.
 
-    `models`, `prompts`, `dtypes`, `batch_sizes`, `max_new_tokens`, `repeat`, `device` and `chat`
-    fill its fields in. Other options of `compare_models` apply as they are.
+    `models`, `prompts`, `dtypes`, `variants`, `quality`, `batch_sizes`, `max_new_tokens`, `repeat`,
+    `device` and `chat` fill its fields in. Other options of those two functions apply as they are.
     """
     import_libraries()
     from llmprof_magic.ipython.panel import Workbench

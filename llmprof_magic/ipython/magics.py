@@ -51,6 +51,7 @@ The result:
 .requests, .steps, .phases  DataFrames of what the model did
 .samples, .gpus, .spans     DataFrames of what the hardware did
 .runs, .warmups             DataFrames of the repeats
+.metrics(), .tags           the known figures as floats, for a tracker; what --tag gave
 .status                     "ok", "error" or "interrupted"
 .notes                      why a figure is None, or only approximate
 .environment                hardware and versions
@@ -62,7 +63,8 @@ The result:
 .show_tokens()              the generated text, coloured by latency
 .save(path)                 read a .json back with llmprof_magic.load(path)
 
-A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table.
+A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table, a
+.best row and .check(). llmprof_magic.tune(model) searches for a faster set-up.
 transformers, hand-written loops, llama.cpp, CTranslate2, ONNX Runtime, vLLM and the
 openai, anthropic and ollama clients are seen as they are. For another engine, loop
 over llmprof_magic.stream(tokens); for a plain module, use llmprof_magic.watch.

@@ -2,24 +2,34 @@
 
 import threading
 import time
+import uuid
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.display import display
+from markupsafe import Markup
 
 from llmprof_magic import faults
 from llmprof_magic.bench.models.grid import Grid
+from llmprof_magic.bench.tuning.search import Search
 from llmprof_magic.comparison import Comparison, report_of
+from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.units import counted
-from llmprof_magic.display.page import current_page
+from llmprof_magic.display.page import current_page, notebook_shell
 from llmprof_magic.display.progress import Progress, Update
 from llmprof_magic.display.widget import Link
-from llmprof_magic.errors import LLMProfError
+from llmprof_magic.errors import LLMProfError, OptionError
+from llmprof_magic.ipython import collection
 from llmprof_magic.ipython.form import Form
 from llmprof_magic.render import html
+from llmprof_magic.render.text import text_of
 from llmprof_magic.results import remember
 
 # A row's process waits this long for the page to draw the card, which would slow its next runs.
 _PAINT_S = 1.0
+
+_running: list["Workbench"] = []
 
 
 class _Status(Progress):
@@ -35,85 +45,166 @@ class _Status(Progress):
 
 
 class Workbench(widgets.VBox):  # type: ignore[misc]
-    """The panel. `result` is the `Comparison` of the finished rows, or None before the first."""
+    """The panel. `result` is the `Comparison` of its rows, or None while it has none."""
 
     def __init__(self, models: object, **options: Any) -> None:
         self.result: Comparison | None = None
         self._form = Form(models, **options)
-        self._grid: Grid | None = None
+        self._data = ComparisonData([])
+        self._work: Grid | Search | None = None
         self._status = _Status()
-        self._run = widgets.Button(description="Run", button_style="primary")
-        self._cancel = widgets.Button(description="Cancel", disabled=True)
+        self._run = _button("Run", self.run, button_style="primary")
+        self._tune = _button("Tune", self.tune, tooltip="Search for the best way to run one model")
+        self._cancel = _button("Cancel", self.cancel, disabled=True)
+        self._chosen = widgets.Dropdown(description="Row", style={"description_width": "auto"})
+        self._remove = _button("Remove", lambda: self.remove(self._chosen.value))
+        self._removal = widgets.HBox([self._chosen, self._remove], layout={"display": "none"})
         self._card = widgets.HTML()
         self._link = Link(on_poll=self._resend)
         self._resent_card = ""
-        self._run.on_click(lambda _: self.run())
-        self._cancel.on_click(lambda _: self.cancel())
-        controls = widgets.HBox([self._run, self._cancel, self._status.widget])
-        super().__init__([*self._form.rows, controls, self._card, self._link])
+        self._saved_card = {"display_id": uuid.uuid4().hex}
+        self._is_in_jupyter = False
+        controls = widgets.HBox([self._run, self._tune, self._cancel, self._status.widget])
+        super().__init__([*self._form.rows, controls, self._removal, self._card, self._link])
         self.add_class("llmprof-workbench")
+        # Its cell may be the one that is being run again, and it would go on unseen.
+        for other in list(_running):
+            other.cancel()
+
+    def _ipython_display_(self, **_: Any) -> None:
+        """Show the panel. In Jupyter a plain card goes with it, for when the widget is gone."""
+        if legacy := getattr(super(), "_ipython_display_", None):  # ipywidgets 7.
+            legacy()
+        else:
+            display(self._repr_mimebundle_(), raw=True)
+        if notebook_shell() and current_page().is_jupyter:
+            self._is_in_jupyter = True
+            display(self._plain_card(), raw=True, transient=self._saved_card)
+
+    def _plain_card(self) -> dict[str, str]:
+        text = text_of(report_of(self.result).card()) if self.result else ""
+        markup = html.render("workbench", card=Markup(self._card.value))
+        return {"text/html": str(markup), "text/plain": text}
 
     @property
     def running(self) -> bool:
-        return self._grid is not None
+        return self._work is not None
 
     def run(self) -> None:
-        """Start, as the button does, and return at once."""
-        if self.running:
-            return
-        try:
-            grid = self._grid = self._form.grid()
-        except LLMProfError as error:
-            self._status.show(str(error))
-            return
-        self._link.polling = not current_page().shares_runtime
-        self._run.disabled, self._cancel.disabled = True, False
-        threading.Thread(
-            target=self._work, args=[grid], name="llmprof-workbench", daemon=True
-        ).start()
+        """Start a comparison, as the button does, and return at once. Its rows are added."""
+        self._start(self._form.grid)
+
+    def tune(self) -> None:
+        """Start a search for the chosen model, as the button does, and return at once."""
+        self._start(self._form.search)
 
     def cancel(self) -> None:
         """Stop the model that is running. The finished rows stay."""
-        if grid := self._grid:
-            grid.cancel()
+        if work := self._work:
+            work.cancel()
+
+    def remove(self, label: str) -> None:
+        """Take a row out of `result`."""
+        if self.running:
+            raise LLMProfError("Rows can be removed once the workbench has stopped.")
+        if label not in [row.label for row in self._data.rows]:
+            raise OptionError(f"There is no row {label!r}.")
+        self._show(collection.without(self._data, label))
 
     def close(self) -> None:
-        if hasattr(self, "_grid"):  # A widget whose options were refused is closed too.
+        if hasattr(self, "_work"):  # A widget whose options were refused is closed too.
             self.cancel()
         super().close()
+
+    def _start(self, make: Callable[[], Grid | Search]) -> None:
+        if self.running:
+            return
+        try:
+            work = self._work = make()
+        except LLMProfError as error:
+            self._status.show(str(error))
+            return
+        _running.append(self)
+        self._link.polling = not current_page().shares_runtime
+        self._set_buttons()
+        threading.Thread(
+            target=self._do, args=[work], name="llmprof-workbench", daemon=True
+        ).start()
+
+    def _set_buttons(self) -> None:
+        self._cancel.disabled = not self.running
+        for button in (self._remove, self._tune, self._run):
+            button.disabled = self.running
 
     def _resend(self) -> None:
         """Answer the page with the latest state. Colab may drop what a thread sends unasked."""
         running = self._run.disabled  # This is the last thing that the thread changes.
-        for widget, name in ((self._status.widget, "value"), (self._run, "disabled")):
-            widget.send_state(name)
-        self._cancel.send_state("disabled")
+        for widget in (self._status.widget, self._run, self._tune, self._cancel, self._remove):
+            widget.send_state()
         if (card := self._card.value) != self._resent_card:
             self._resent_card = card
-            self._card.send_state("value")
+            for widget in (self._card, self._chosen, self._removal.layout):
+                widget.send_state()
         self._link.polling = running
 
-    def _work(self, grid: Grid) -> None:
+    def _do(self, work: Grid | Search) -> None:
+        earlier = self._data
+
+        def show_rows() -> None:
+            if (new := work.data()).rows:
+                self._show(collection.joined(earlier, new))
+
+        def show_and_wait() -> None:
+            show_rows()
+            time.sleep(_PAINT_S)
+
         try:
-            grid.run(self._status, lambda: self._show(grid))
-            done = len(grid.measured)
-            ending = "Finished" if done == grid.size else f"Cancelled after {done} of"
-            outcome = f"{ending} {counted(grid.size, 'row')}."
+            work.run(self._status, show_and_wait)
+            show_rows()
+            outcome = _outcome(work)
         except LLMProfError as error:
             outcome = str(error)
         except Exception as error:
             outcome = faults.report("The workbench", error)
-        if grid.measured and self.result:
+        if self.result and self._data is not earlier:
             remember(self.result)
-        self._grid = None
+        self._work = None
+        _running.remove(self)
         self._status.show(outcome)
-        self._cancel.disabled, self._run.disabled = True, False
+        self._set_buttons()
 
-    def _show(self, grid: Grid) -> None:
-        self.result = Comparison(grid.data())
-        report = report_of(self.result)
-        # No still picture: matplotlib's settings are global, and the user may be plotting.
-        chart = html.chart(report.plots(300), None)
-        self._card.value = str(html.render("card", card=report.card().shortened(), chart=chart))
-        if len(grid.measured) < grid.size:
-            time.sleep(_PAINT_S)
+    def _show(self, data: ComparisonData) -> None:
+        self._data, self.result = data, Comparison(data) if data.rows else None
+        card = ""
+        if self.result:
+            report = report_of(self.result)
+            # No still picture: matplotlib's settings are global, and the user may be plotting.
+            chart = html.chart(report.plots(300), None)
+            card = str(html.render("card", card=report.card().shortened(), chart=chart))
+        self._chosen.options = [row.label for row in data.rows]
+        self._chosen.index = len(data.rows) - 1 if data.rows else None
+        self._removal.layout.display = None if data.rows else "none"
+        if card != self._card.value:
+            self._card.value = card
+            if self._is_in_jupyter:
+                display(self._plain_card(), raw=True, transient=self._saved_card, update=True)
+
+
+def _button(title: str, action: Callable[[], None], **options: Any) -> Any:
+    button = widgets.Button(description=title, layout={"width": "7em"}, **options)
+    button.on_click(lambda _: action())
+    return button
+
+
+def _outcome(work: Grid | Search) -> str:
+    rows = work.data().rows
+    causes = [row.recording.error for row in rows if row.recording.status != "ok"]
+    if rows and len(causes) == len(rows):
+        return f"{'Every row' if rows[1:] else 'The row'} failed: {causes[0]}"
+    if not work.cancelled:
+        ending = f"Finished {counted(len(rows), 'row')}"
+    elif isinstance(work, Grid):
+        ending = f"Cancelled after {len(rows)} of {counted(work.size, 'row')}"
+    else:
+        ending = f"Cancelled after {counted(len(rows), 'row')}"
+    return f"{ending}, of which {len(causes)} failed." if causes else f"{ending}."

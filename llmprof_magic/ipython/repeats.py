@@ -7,7 +7,7 @@ from llmprof_magic.bench.runner import TrialRunner, comparison_of, keeping, prof
 from llmprof_magic.bench.trial import Trial
 from llmprof_magic.collect.restarts import journalled
 from llmprof_magic.comparison import Comparison
-from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.comparison import ComparisonData, Row
 from llmprof_magic.data.journal import Journal
 from llmprof_magic.display.progress import Progress, current_progress
 from llmprof_magic.errors import OptionError
@@ -89,7 +89,7 @@ class Repeats:
             self.value = None
             if trial.started:
                 variables = {setting.name: setting.plain for setting in point}
-                data.add(sweep.label_of(point), trial.recording(), variables)
+                data.add(Row(sweep.label_of(point), trial.recording(), variables))
 
     def _trial(self, sampling: SamplingOptions, plan: RepeatOptions, journal: Journal) -> Trial:
         def alone() -> None:

@@ -69,13 +69,12 @@ def _figure(plot: Plot, time_range: models.Range1d | None = None) -> Any:
     """Build a figure with the parts that the plot's patch names, and apply the patch."""
     timeline = time_range is not None
     patch = patch_of(plot, timeline=timeline)
-    scale = models.LogScale if plot.logarithmic else models.LinearScale
     figure: Any = models.Plot(
         name="figure",
         x_range=time_range or models.Range1d(start=plot.x.low, end=plot.x.high),
         y_range=models.Range1d(name="y_range"),
-        x_scale=scale(),
-        y_scale=scale(),
+        x_scale=models.LogScale() if plot.x.logarithmic else models.LinearScale(),
+        y_scale=models.LogScale() if plot.y.logarithmic else models.LinearScale(),
         title=Title(name="title", standoff=3, **_text_style("", 13)),
         sizing_mode="stretch_width",
         width=250,
@@ -85,7 +84,7 @@ def _figure(plot: Plot, time_range: models.Range1d | None = None) -> Any:
         border_fill_color=None,
         outline_line_color=GREY,
     )
-    _add_axes(figure, logarithmic=plot.logarithmic, ticks=(8, 3) if timeline else (6, 4))
+    _add_axes(figure, plot, ticks=(8, 3) if timeline else (6, 4))
     marks = {
         name: figure.add_glyph(
             models.ColumnDataSource(name=name, **_with_nan(patch.pop(name))),
@@ -109,9 +108,12 @@ def _with_nan(value: Any) -> Any:
     return math.nan if value is None else value
 
 
-def _add_axes(figure: Any, *, logarithmic: bool, ticks: tuple[int, int]) -> None:
+def _add_axes(figure: Any, plot: Plot, *, ticks: tuple[int, int]) -> None:
     for dimension, (letter, side) in enumerate((("x", "below"), ("y", "left"))):
+        logarithmic = getattr(plot, letter).logarithmic
         axis: Any = (models.LogAxis if logarithmic else models.LinearAxis)(name=f"{letter}_axis")
+        if logarithmic:  # Plain numbers, as in the picture, and not powers of ten.
+            axis.formatter = models.CustomJSTickFormatter(code="return `${+tick.toPrecision(3)}`")
         axis.ticker.update(desired_num_ticks=ticks[dimension], num_minor_ticks=0)
         axis.update(axis_line_color=None, major_tick_line_color=None, major_tick_out=0)
         axis.update(minor_tick_line_color=None, **_text_style("major_label_", 12))

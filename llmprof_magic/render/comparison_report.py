@@ -1,4 +1,4 @@
-"""The report of a comparison: the columns that people read first, its notes and its charts."""
+"""The report of a comparison: what to pick, the columns that people read first, and its charts."""
 
 from __future__ import annotations
 
@@ -7,28 +7,39 @@ from typing import TYPE_CHECKING, Any
 from markupsafe import Markup
 
 from llmprof_magic.analysis import tables
-from llmprof_magic.analysis.compare import ComparisonAnalysis, RowAnalysis
+from llmprof_magic.analysis.compare import ComparisonAnalysis
 from llmprof_magic.analysis.compare_notes import comparison_notes
 from llmprof_magic.analysis.findings import findings
+from llmprof_magic.analysis.recommendation import recommend
+from llmprof_magic.analysis.rows import RowAnalysis
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.data.comparison import ComparisonData
-from llmprof_magic.data.units import printable, show
+from llmprof_magic.data.units import printable, show, times
 from llmprof_magic.render import html
 from llmprof_magic.render.comparison_plots import plots_of
 from llmprof_magic.render.layers import compared_sections
+from llmprof_magic.render.outputs import output_sections
 from llmprof_magic.render.report import BEST, MAX_FINDINGS, Card, Cell, Table
+from llmprof_magic.render.run_report import hardware_of
 from llmprof_magic.render.spec import PlotGrid
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SHORT_TITLES = {
+    "run_wall_s": "Run time",
     "ttft_s": "TTFT",
     "tpot_s": "TPOT",
     "gpu_energy_per_token_j": "Per token",
+    "cost_per_million_tokens": "Cost per 1M",
+    "kl_divergence": "KL",
+    "top1_agreement_pct": "Top-1",
+    "bits_per_byte": "Bits/byte",
     "load_s": "Load",
-    "load_ram_peak_bytes": "Load RAM",
 }
+_MOST_NAMES = 3
+# The caption and the section of outputs say these in fewer words.
+_NOT_ON_THE_CARD = ("process_noise", "outputs_differ")
 
 
 class ComparisonReport:
@@ -36,16 +47,24 @@ class ComparisonReport:
         self._analysis = analysis
 
     def card(self) -> Card:
-        notes = [note.message for note in comparison_notes(self._analysis)]
+        analysis, data = self._analysis, self._analysis.data
+        best, headline = recommend(analysis)
+        outputs, notes = output_sections(analysis.entries), comparison_notes(analysis)
+        hidden = _NOT_ON_THE_CARD if outputs else _NOT_ON_THE_CARD[:1]
+        changed = data.tuning and best and best is not analysis.baseline
         return Card(
-            title=printable(self._analysis.data.label, 120),
+            title=printable(data.label, 120),
             kind="comparison",
+            subtitle=self._subtitle(),
+            headline=headline,
             table_above=self._ranking(),
+            code=(best.row.code or "") if best and changed else "",
             findings=self._findings(),
-            notes_above=[self._caption(), *notes],
-            sections=compared_sections(
-                {row.label: row.recording for row in self._analysis.data.rows}
-            ),
+            notes_above=[
+                *self._caption({note.code for note in notes}),
+                *(note.message for note in notes if note.code not in hidden),
+            ],
+            sections=outputs + compared_sections({row.label: row.recording for row in data.rows}),
         )
 
     def plots(self, points: int) -> PlotGrid:
@@ -63,63 +82,103 @@ class ComparisonReport:
     def saved(self) -> tuple[ComparisonData, str, Any]:
         return self._analysis.data, "table", self._analysis.rows
 
+    def _subtitle(self) -> str:
+        """Name the models and the hardware, so that a saved card says what it is about."""
+        recordings = [entry.recording for entry in self._analysis.measured]
+        names = [model.short_name for each in recordings for model in each.models]
+        groups: list[list[Any]] = [
+            [name for name in names if name != self._analysis.data.label],
+            [each.environment.get("cpu") for each in recordings if not each.gpus],
+            [hardware_of(each) for each in recordings],
+        ]
+        parts = []
+        for group in groups:
+            known = list(dict.fromkeys(map(str, filter(None, group))))
+            parts.append(", ".join(known[:_MOST_NAMES]) + ", …" * (len(known) > _MOST_NAMES))
+        return printable(" · ".join(filter(None, parts)), 240)
+
     def _keys(self) -> list[str]:
-        analysis = self._analysis
-        speed = ["ttft_s", "tpot_s"] if analysis.has_tokens else ["forward_latency_s", "cpu_s"]
-        if analysis.has_tokens and not analysis.all_have("ttft_s"):
+        analysis, entries = self._analysis, self._analysis.entries
+        qualities = [entry.row.quality for entry in analysis.measured if entry.row.quality]
+        quality = []
+        if not all(each.is_reference for each in qualities):
+            quality += ["kl_divergence", "top1_agreement_pct"]
+        if len({entry.model for entry in analysis.measured}) > 1 or not quality:
+            quality.append("bits_per_byte")
+        speed = ["ttft_s"] if qualities else ["ttft_s", "tpot_s"]
+        if not analysis.has_tokens:
+            speed = ["forward_latency_s", "cpu_s"]
+        elif not analysis.all_have("ttft_s"):
             speed.append("latency_s")
-        energy = "gpu_energy_per_token_j" if analysis.has_tokens else "gpu_energy_j"
         wanted = [
             analysis.metric,
+            "run_wall_s",
             *speed,
+            "weights_bytes",
             analysis.memory_key,
-            energy,
-            "load_s",
-            "load_ram_peak_bytes",
+            "gpu_energy_per_token_j" if analysis.has_tokens else "gpu_energy_j",
+            "cost_per_million_tokens",
+            *quality,
+            "setup_s" if any("variant" in e.row.variables for e in entries) else "load_s",
         ]
-        entries = analysis.entries
         return [k for k in dict.fromkeys(wanted) if any(e.metrics[k] is not None for e in entries)]
 
     def _ranking(self) -> Table | None:
         """Return a line per row. Its number names a row in the charts."""
         analysis, keys = self._analysis, self._keys()
-        # Totals grow with the number of runs, so they have a best only where those are equal.
-        alike = len({entry.metrics["runs"] for entry in analysis.measured}) == 1
-        totals = ("wall_s", "cpu_s", "gpu_energy_j")
-        best = {key: analysis.best(key) if alike or key not in totals else None for key in keys}
+        # The first process to load a model may have found a cold disk.
+        stars = {key: analysis.starred(key) for key in keys if key != "load_s"}
         rows = []
         for number, entry in enumerate(analysis.entries, 1):
             cells = [Cell(f"{number}  {printable(entry.label, 70)}")]
-            for key in keys:
-                value = entry.metrics[key]
-                is_best = entry.measured and value is not None and value == best[key]
-                cells.append(Cell(show(key, value), is_best))
+            cells += [
+                self._figure(entry, key)._replace(best=stars.get(key) is entry) for key in keys
+            ]
             rows.append([*cells, self._ratio(entry), self._verdict(entry)])
         titles = [_SHORT_TITLES.get(key) or analysis.metrics[key].title for key in keys]
         return Table.of(["", *titles, "Ratio", "Verdict"], rows)
 
-    def _ratio(self, entry: RowAnalysis) -> Cell:
-        def times(ratio: float) -> str:
-            return f"{ratio:.2f}" if 0.1 <= ratio < 10 else f"{ratio:.3g}"
+    def _figure(self, entry: RowAnalysis, key: str) -> Cell:
+        if not entry.measured and entry.metrics[key] is None:
+            return Cell("")
+        tokens = self._analysis.break_even_tokens(entry) if key == "setup_s" else None
+        return Cell(show(key, entry.metrics[key]), detail=f"{tokens:,} tok" if tokens else "")
 
+    def _ratio(self, entry: RowAnalysis) -> Cell:
         value, low, high = self._analysis.ratio(entry) or (None, None, None)
         if value is None or entry is self._analysis.baseline:
             return Cell("")
         return Cell(times(value), detail=f"{times(low)} to {times(high)}" if low and high else "")
 
     def _verdict(self, entry: RowAnalysis) -> Cell:
-        status = entry.recording.status
+        status, analysis = entry.recording.status, self._analysis
         if not entry.measured:
             return Cell("failed" if status == "error" else status)
-        return Cell(self._analysis.verdict(entry) + ("" if status == "ok" else f", {status}"))
+        verdict = analysis.verdict(entry)
+        _, low, high = analysis.ratio(entry) or (None, None, None)
+        by_run_time = verdict == "worse" and (low or 0) <= 1 <= (high or 1)
+        text = verdict if status == "ok" else f"{verdict}, {status}"
+        return Cell(text, detail="run time" if by_run_time else "")
 
-    def _caption(self) -> str:
-        analysis = self._analysis
-        paired = any(analysis.paired(e) for e in analysis.measured if e is not analysis.baseline)
-        return (
+    def _caption(self, codes: set[str]) -> list[str]:
+        analysis, baseline = self._analysis, self._analysis.baseline
+        if baseline is None or len(analysis.measured) < 2:
+            return []
+        others = [entry for entry in analysis.measured if entry is not baseline]
+        paired = "paired " if all(entry.took_turns_with(baseline) for entry in others) else ""
+        widened = ", widened between processes" if "process_noise" in codes else ""
+        caption = (
             f"Ratio: {analysis.metrics[analysis.metric].title} over the baseline's, with its "
-            f"{'paired ' if paired else ''}95% interval. {BEST} marks the best value."
+            f"{paired}95% interval{widened}. {BEST} marks a value that is clearly the best."
         )
+        if "kl_divergence" in (keys := self._keys()):
+            caption += (
+                " KL and Top-1 hold a row's next-token probabilities against the unchanged "
+                f"model's; above a KL of {analysis.data.max_kl:g} it is damaged."
+            )
+        if "setup_s" in keys and any(map(analysis.break_even_tokens, others)):
+            caption += " Beside Set-up are the tokens that repay it."
+        return [caption]
 
     def _findings(self) -> list[str]:
         """Return each kind of finding once, from the first row that has it."""

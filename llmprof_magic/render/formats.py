@@ -13,6 +13,7 @@ from llmprof_magic.data.units import listed
 from llmprof_magic.errors import FileError
 from llmprof_magic.lazy import import_whole
 from llmprof_magic.render import html, trace
+from llmprof_magic.render.markdown import markdown_of
 from llmprof_magic.render.report import Report
 
 if TYPE_CHECKING:
@@ -47,10 +48,7 @@ def _table_csv(report: Report) -> bytes:
 
 def _requests_csv(report: Report) -> bytes:
     import_whole("pandas")
-    import pandas as pd
-
-    parts = {label: tables.requests(analysis) for label, analysis in report.runs().items()}
-    return _csv(pd.concat(parts, names=["label"]).reset_index("label"))
+    return _csv(tables.labelled_requests(report.runs()))
 
 
 def _csv(table: pd.DataFrame) -> bytes:
@@ -69,6 +67,7 @@ def _csv(table: pd.DataFrame) -> bytes:
 RENDERERS: dict[str, Renderer] = {
     ".json": _json,
     ".html": html.report_page,
+    ".md": markdown_of,
     ".png": _picture("png"),
     ".svg": _picture("svg"),
     ".csv": _table_csv,

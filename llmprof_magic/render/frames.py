@@ -49,10 +49,10 @@ def patch_of(plot: Plot, *, timeline: bool) -> Patch:
 
 def _marks(plot: Plot) -> dict[str, dict[str, list[Any]]]:
     def xs(values: Iterable[float]) -> list[float | None]:
-        return _rounded(values, plot.x, 9 if plot.logarithmic else 5)
+        return _rounded(values, plot.x, 9 if plot.x.logarithmic else 5)
 
     def ys(values: Iterable[float]) -> list[float | None]:
-        return _rounded(values, plot.y, 9 if plot.logarithmic else 4)
+        return _rounded(values, plot.y, 9 if plot.y.logarithmic else 4)
 
     def curves(lines: list[Line]) -> dict[str, list[Any]]:
         return {

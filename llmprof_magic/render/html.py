@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from llmprof_magic.data.units import UNKNOWN, printable, show, unit_suffix
+from llmprof_magic.data.units import FRACTIONAL_KEYS, UNKNOWN, printable, show, unit_suffix
 from llmprof_magic.render import js, runtime, spec
 from llmprof_magic.render.frames import frame_of
 from llmprof_magic.render.report import Report, Table
@@ -98,7 +98,7 @@ def records(rows: Sequence[Mapping[str, Any]], words: int = 1) -> Markup:
 
 
 def cell_text(key: str, value: Any) -> str:
-    if isinstance(value, int | float) and unit_suffix(key):
+    if isinstance(value, int | float) and (unit_suffix(key) or key in FRACTIONAL_KEYS):
         return show(key, value)
     if isinstance(value, float):
         return f"{value:.4g}"

@@ -1,6 +1,7 @@
 """Drawing a card and its plots with matplotlib. No pyplot is used, so the user's is untouched."""
 
 import io
+import itertools
 import math
 import textwrap
 import warnings
@@ -139,6 +140,10 @@ class _Layout:
         self._write(_RIGHT, 0, printable(title, 75), size=15, weight="bold")
         self._write(_RIGHT, 20, printable(card.subtitle, 115), size=11)
         self.y += 44 if card.subtitle else 26
+        for line in textwrap.wrap(printable(card.headline, 600), 112):
+            self._write(_RIGHT, 0, line, size=11.5)
+            self.y += 17
+        self.y += 8 if card.headline else 0
         for first in range(0, len(card.tiles), _TILES_ACROSS):
             for column, tile in enumerate(card.tiles[first : first + _TILES_ACROSS]):
                 x = _RIGHT + column * (_WIDTH - 2 * _RIGHT) / _TILES_ACROSS
@@ -149,15 +154,22 @@ class _Layout:
         self.add_table(card.table_above)
 
     def add_table(self, table: Table | None) -> None:
-        for number, row in enumerate(table.rows if table else ()):
-            assert table
+        if table is None:
+            return
+        left = 180 * table.words
+        # Each column of numbers gets room for its longest text, as far as the width allows.
+        letters = [
+            max(len(cell.brief) for cell in each) + 2 for each in zip(*table.rows, strict=True)
+        ]
+        letters = letters[table.words :]
+        per_letter = min((_WIDTH - _RIGHT - left) / (sum(letters) or 1), 9)
+        for number, row in enumerate(table.rows):
             style: dict[str, Any] = {"size": 9.5, "weight": "normal" if number else "bold"}
-            label, cells = " ".join(cell.text for cell in row[: table.words]), row[table.words :]
-            left = 180 * table.words
-            self._write(_RIGHT, 0, printable(label, 30 * table.words), **style)
-            step = min((_WIDTH - _RIGHT - left) / len(cells), 105)
-            for column, cell in enumerate(cells, 1):
-                self._write(left + column * step, 0, cell.brief, ha="right", **style)
+            label = " ".join(cell.brief for cell in row[: table.words])
+            self._write(_RIGHT, 0, printable(label, 30 * table.words if letters else 140), **style)
+            style["size"] = min(9.5, 1.7 * per_letter)
+            for end, cell in zip(itertools.accumulate(letters), row[table.words :], strict=True):
+                self._write(left + end * per_letter, 0, cell.brief, ha="right", **style)
             self.y += 17
 
     def add_listing(self, listing: Listing | None) -> None:
@@ -234,10 +246,9 @@ def _draw_axes(axes: Axes, plot: Plot, *, timeline: bool) -> None:
     if timeline:
         per_s, unit = (1000, "ms") if plot.x.high < 1 else (1, "s")
         axes.xaxis.set_major_formatter(lambda value, _: f"{per_s * value:g} {unit}")
-    if plot.logarithmic:
-        axes.set(xscale="log", yscale="log")
-    for axis, count in zip((axes.xaxis, axes.yaxis), ticks, strict=True):
-        if plot.logarithmic:
+    axes.set(**{f"{name}scale": "log" for name in "xy" if getattr(plot, name).logarithmic})
+    for axis, own, count in zip((axes.xaxis, axes.yaxis), (plot.x, plot.y), ticks, strict=True):
+        if own.logarithmic:
             axis.set_major_formatter(lambda value, _: f"{value:,g}")
         else:
             axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10]))

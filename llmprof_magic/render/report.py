@@ -35,10 +35,13 @@ class Cell(NamedTuple):
     best: bool = False
     detail: str = ""
     """An addition in brackets, which is left out where there is no room."""
+    marked: str = ""
+    """A continuation of the text that is highlighted."""
 
     @property
     def brief(self) -> str:
-        return f"{BEST} {self.text}" if self.best else self.text
+        text = f"{self.text}▸{self.marked}" if self.marked else self.text
+        return f"{BEST} {text}" if self.best else text
 
     def __str__(self) -> str:
         return f"{self.brief} ({self.detail})" if self.detail else self.brief
@@ -85,8 +88,12 @@ class Card:
     state: str = ""
     """How the run ended, unless it ended well."""
     subtitle: str = ""
+    headline: str = ""
+    """What to conclude, in a sentence or two."""
     tiles: list[Tile] = field(default_factory=list)
     table_above: Table | None = None
+    code: str = ""
+    """Python for the reader to paste."""
     findings: list[str] = field(default_factory=list)
     memory: MemoryChart | None = None
     notes_above: list[str] = field(default_factory=list)

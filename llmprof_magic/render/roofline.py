@@ -19,10 +19,9 @@ def plots_of(roofline: Roofline) -> PlotGrid:
     ys = [top, left * slope, *(phase.flops_per_s / 1e9 for phase in phases)]
     plot = Plot(
         f"Roofline of {roof.device} in {roof.dtype}",
-        Axis(left, right, "operations per byte read"),
-        Axis(min(ys) / 1.5, max(ys) * 2.2, "GFLOP/s"),
+        Axis(left, right, "operations per byte read", logarithmic=True),
+        Axis(min(ys) / 1.5, max(ys) * 2.2, "GFLOP/s", logarithmic=True),
         height=240,
-        logarithmic=True,
     )
     plot.lines.append(
         Line(np.array([left, ridge, right]), np.array([left * slope, top, top]), GREY)

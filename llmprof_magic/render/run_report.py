@@ -57,6 +57,7 @@ _TILES = _TOKEN_TILES | {
     "gpu_busy_pct": "{kernels_per_step} kernels",
     "gpu_energy_per_token_j": "",
     "cpu_energy_per_token_j": "",
+    "cost_per_million_tokens": "",
     "latency_s": "{requests_per_s} finished",
     "run_wall_s": "median of {runs} runs",
     "wall_s": "",
@@ -134,6 +135,7 @@ class RunReport:
             if value is not None
         ]
         environment = {"started_at": recording.started_at} | recording.environment
+        environment |= {f"tag {key}": value for key, value in recording.tags.items()}
         facts = [{"key": k, "value": html.cell_text(k, v)} for k, v in environment.items() if v]
         sections, steps = {}, typical_steps(recording)
         if analysis.summary["output_tokens"]:
@@ -259,7 +261,7 @@ def _state(recording: Recording) -> str:
     return "" if recording.status == "ok" else recording.status
 
 
-def _model_and_hardware(recording: Recording) -> str:
+def hardware_of(recording: Recording) -> str:
     names = [gpu.name for gpu in recording.gpus]
     hardware = [
         f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}" if names.count(name) > 1 else name
@@ -267,12 +269,16 @@ def _model_and_hardware(recording: Recording) -> str:
     ]
     if cores := recording.cpu_limit_cores:
         hardware.append(counted(cores, "CPU core"))
+    return ", ".join(hardware)
+
+
+def _model_and_hardware(recording: Recording) -> str:
     ran = [recording.models[work.model] for work in (recording.calls or recording.passes)[:1]]
     parts = []
     for model in ran or recording.models[-1:]:
         name = None if model.short_name == recording.label else model.short_name
         parts.append(", ".join(filter(None, [name, model.dtype, model.device])))
-    return printable(" · ".join(filter(None, [*parts, ", ".join(hardware)])), 2 * _LONGEST_LABEL)
+    return printable(" · ".join(filter(None, [*parts, hardware_of(recording)])), 2 * _LONGEST_LABEL)
 
 
 def _gpu_lines(analysis: Analysis) -> Iterator[str]:

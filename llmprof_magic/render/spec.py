@@ -84,6 +84,7 @@ class Axis:
     high: float
     title: str = ""
     visible: bool = True
+    logarithmic: bool = False
 
 
 @dataclass
@@ -98,7 +99,6 @@ class Plot:
     key: str = ""
     """A name that stays the same from one redraw to the next."""
     unit: str = ""
-    logarithmic: bool = False
     lines: list[Line] = field(default_factory=list)
     limits: list[float] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)

@@ -7,6 +7,7 @@ from llmprof_magic.render.report import Card, Table
 def text_of(card: Card) -> str:
     width = max((len(tile.title) for tile in card.tiles), default=0)
     lines = [f"{t.title:<{width}}  {t.value:>9}  {t.detail}".rstrip() for t in card.tiles]
+    lines += filter(None, [card.headline])
     lines += [*card.chart_in_words, *table_lines(card.table_above)]
     if listing := card.listing:
         rows = (
@@ -24,6 +25,9 @@ def text_of(card: Card) -> str:
     if card.unmeasured:  # Text cannot unfold.
         lines.append(" ".join(card.unmeasured.reasons))
     lines = [heading, *(f"  {line}" for line in lines)]
+    if card.code:  # Not indented, and whole, so that it can be pasted.
+        code = [printable(line, 10**6) for line in card.code.split("\n")]
+        return "\n".join([*(printable(line, 600) for line in lines), "", *code])
     return "\n".join(printable(line, 600) for line in lines)
 
 

@@ -13,6 +13,8 @@ from llmprof_magic.data.units import GIB, counted, listed, show
 def near_memory_limit(analysis: Analysis) -> str | None:
     recording, summary = analysis.recording, analysis.summary
     remedy = "Try a smaller batch, shorter sequences or a smaller dtype."
+    if recording.calls:
+        remedy += " llmprof_magic.tune(model, memory_limit_bytes=...) looks for one that fits."
     if (share := summary["vram_peak_pct"] or 0) >= 90 and _uses_a_gpu(analysis):
         return f"VRAM peaked at {share:.0f}% of a card's capacity. {remedy}"
     used = (summary["ram_peak_bytes"] or 0) + (recording.others_ram_bytes or 0)
@@ -44,7 +46,7 @@ def offloaded(analysis: Analysis) -> str | None:
     return (
         f"{show('_bytes', memory.offloaded_bytes)} of {show('_bytes', memory.weights_bytes)} of "
         f"weights are offloaded to {where}, and fetched for every token. Try a quantised or "
-        "smaller model that fits."
+        "smaller model that fits: llmprof_magic.tune(model) tries quantising it."
     )
 
 

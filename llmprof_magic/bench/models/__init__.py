@@ -1,4 +1,4 @@
-"""Comparing transformers models, each in a fresh process."""
+"""Comparing models, each in a fresh process."""
 
 import os
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 from llmprof_magic.bench.functions import interrupt_explained
 from llmprof_magic.bench.models.grid import Grid
-from llmprof_magic.bench.models.job import ModelOptions
+from llmprof_magic.bench.models.job import GridOptions, ModelOptions
 from llmprof_magic.bench.runner import comparison_of, keeping
 from llmprof_magic.comparison import Comparison
 from llmprof_magic.display.progress import current_progress
@@ -17,7 +17,7 @@ from llmprof_magic.options import RepeatOptions, SamplingOptions, refuse_unknown
 _Model = str | os.PathLike[str]
 
 
-@takes(ModelOptions, RepeatOptions, SamplingOptions)
+@takes(ModelOptions, GridOptions, RepeatOptions, SamplingOptions)
 def compare_models(
     models: _Model | Iterable[_Model],
     *,
@@ -27,10 +27,10 @@ def compare_models(
     live: bool = False,
     **options: Any,
 ) -> Comparison:
-    """Measure each model, dtype and batch size as a row. One that fails or crashes is a failed row.
+    """Measure each model, variant, dtype and batch size as a row. A crash is a failed row.
 
     Args:
-        models: Hub ids or folders, of causal or encoder-decoder models.
+        models: Hub ids or folders, of causal or encoder-decoder models; or GGUF files.
         executor: Where to start the processes. The default is here, one after another.
 
     `metric`, `progress` and `live` are those of `benchmark_each`.
@@ -40,7 +40,7 @@ def compare_models(
             f"The executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
             "For a Dask client, pass client.get_executor(pure=False)."
         )
-    refuse_unknown(options, ModelOptions, RepeatOptions, SamplingOptions)
+    refuse_unknown(options, ModelOptions, GridOptions, RepeatOptions, SamplingOptions)
     grid = Grid(models, options, metric)
     shown, results = current_progress(progress, card=live), list[Comparison]()
     with interrupt_explained(), keeping(lambda: comparison_of(grid.data()), shown, results.append):

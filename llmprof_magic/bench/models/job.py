@@ -2,27 +2,38 @@
 
 import functools
 import os
+import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmprof_magic.data.files import users_path
+from llmprof_magic.bench.models.names import checked_model, is_gguf
+from llmprof_magic.bench.models.quality import Reference
+from llmprof_magic.bench.models.variants import (
+    DTYPES,
+    Variant,
+    checked_dtype,
+    checked_kwargs,
+    checked_variants,
+)
+from llmprof_magic.bench.prompts import read_prompts
+from llmprof_magic.bench.prompts.records import Prompt
+from llmprof_magic.data.comparison import MAX_KL
+from llmprof_magic.data.recording import Value
 from llmprof_magic.data.units import listed
-from llmprof_magic.errors import OptionError
+from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.options import (
     Options,
     RepeatOptions,
     SamplingOptions,
     as_list,
+    checked_amount,
     checked_count,
     option,
 )
 
-_DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
-_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
-_DEFAULT_PROMPT = "Once upon a time, in a small village by the sea, there lived"
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5")
+DEFAULT_PROMPT = "Once upon a time, in a small village by the sea, there lived"
 
 
 def _not_empty(name: str, given: object) -> list[Any]:
@@ -32,38 +43,11 @@ def _not_empty(name: str, given: object) -> list[Any]:
 
 
 def checked_models(models: object) -> list[str]:
-    return [_model(model) for model in _not_empty("models", models)]
-
-
-def _model(model: object) -> str:
-    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model).strip()):
-        raise OptionError(
-            f"A model is a hub id or a folder, not {type(model).__name__} {str(model)[:40]!r}. "
-            "For one that is loaded, use benchmark_each."
-        )
-    try:
-        path = users_path(name)
-        if path.is_dir():
-            return str(path)
-        lone = path.is_file() or name.endswith(_WEIGHTS)
-    except OSError as error:
-        raise OptionError(f"{name[:40]!r} is not a model: {error.strerror}.") from None
-    if lone:
-        raise OptionError(
-            f"{name} is a lone file. Give a hub id, or the folder that holds the weights with "
-            "their config.json and tokenizer."
-        )
-    return str(name)
+    return [checked_model(model) for model in _not_empty("models", models)]
 
 
 def _dtypes(dtypes: object) -> tuple[str, ...]:
-    names = []
-    for dtype in _not_empty("dtypes", dtypes):
-        name = str(dtype).lower().removeprefix("torch.")
-        names.append(_DTYPE_NAMES.get(name, name))
-        if names[-1] not in _DTYPES:
-            raise OptionError(f"A dtype is {listed(_DTYPES, 'or')}, not {dtype!r}.")
-    return tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(checked_dtype(d) or "auto" for d in _not_empty("dtypes", dtypes)))
 
 
 def _device(device: object) -> str:
@@ -78,13 +62,25 @@ def _task(task: object) -> object:
     return task
 
 
-def _prompts(prompts: object) -> tuple[str, ...]:
-    texts = _not_empty("prompts", _DEFAULT_PROMPT if prompts is None else prompts)
+def _whole(text: str) -> str:
+    """Replace a lone surrogate, as from a damaged argument, which would stop the tokenizer."""
+    return text.encode(errors="replace").decode()
+
+
+def _prompts(prompts: object) -> tuple[Prompt, ...]:
+    if isinstance(prompts, os.PathLike):
+        prompts = read_prompts(prompts)
+    texts = _not_empty("prompts", DEFAULT_PROMPT if prompts is None else prompts)
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str) or not text.strip():
             raise OptionError(f"Prompt {number} must be text that is not empty.")
-    # A lone surrogate, as from a damaged argument, would stop the tokenizer.
-    return tuple(text.encode(errors="replace").decode() for text in texts)
+    return tuple(Prompt(_whole(text), _whole(getattr(text, "system", ""))) for text in texts)
+
+
+def _quality_text(text: object) -> str | None:
+    if text is not None and (not isinstance(text, str) or not text.strip()):
+        raise OptionError(f"quality_text must be text that is not empty, not {text!r:.40}.")
+    return text and _whole(text)
 
 
 def _batch_sizes(sizes: object) -> tuple[int, ...]:
@@ -92,19 +88,11 @@ def _batch_sizes(sizes: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(checked_count("A batch size", size, 1, 2**20) for size in given))
 
 
-def _kwargs(name: str, kwargs: object) -> dict[str, Any]:
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise OptionError(f"{name} must be a dict, not a {type(kwargs).__name__}.")
-    for key in {"dtype", "torch_dtype"} & set(kwargs or ()):
-        raise OptionError(f"Give the dtype as dtypes=, not as {key} in {name}.")
-    return dict(kwargs or {})
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     """How models are loaded, and what a run asks of them."""
 
-    prompts: tuple[str, ...] = option(
+    prompts: tuple[Prompt, ...] = option(
         None,
         _prompts,
         "A prompt, or several. A run reads each once; they are repeated only to fill one batch.",
@@ -117,7 +105,7 @@ class ModelOptions(Options):
     dtypes: tuple[str, ...] = option(
         "auto",
         _dtypes,
-        f"One of {listed(_DTYPES, 'or')}, or several. The default, auto, is the checkpoint's own.",
+        f"One of {listed(DTYPES, 'or')}, or several. The default, auto, is the checkpoint's own.",
         "--dtype NAME",
         many=True,
     )
@@ -135,22 +123,91 @@ class ModelOptions(Options):
     chat: bool = option(False, bool, "Put each prompt into the model's chat template.", "--chat")
     model_kwargs: Mapping[str, Any] = option(
         None,
-        functools.partial(_kwargs, "model_kwargs"),
+        functools.partial(checked_kwargs, "model_kwargs"),
         "For `from_pretrained`. Remote code runs only with `trust_remote_code`.",
     )
     generate_kwargs: Mapping[str, Any] = option(
         None,
-        functools.partial(_kwargs, "generate_kwargs"),
+        functools.partial(checked_kwargs, "generate_kwargs"),
         'For `generate`. {"min_new_tokens": 0} lets sequences end early.',
+    )
+    max_kl: float = option(
+        MAX_KL,
+        functools.partial(checked_amount, "max_kl", or_zero=True),
+        f"A row whose KL divergence is above this is damaged. Default: {MAX_KL}.",
+        "--max-kl KL",
+        float,
+    )
+    quality_text: str | None = option(
+        None, _quality_text, "The text for bits per byte, in place of a built-in English one."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridOptions(Options):
+    """What a comparison of models varies and measures, beyond dtypes and batch sizes."""
+
+    variants: Mapping[str, Variant] = option(
+        None,
+        checked_variants,
+        "A row for each label: a dict of dtype, quantize, attention, cache, compile, "
+        "torch_threads, draft, model_kwargs and generate_kwargs.",
+    )
+    quality: bool = option(
+        False,
+        bool,
+        "Also measure KL divergence, top-1 agreement and bits per byte, outside the timed runs.",
+        "--quality",
+    )
+    processes: int = option(
+        1,
+        lambda count: checked_count("processes", count, 1, 100),
+        "Measure each row in this many processes, in turns. 3 or more show how processes differ.",
+        "--processes N",
+        int,
     )
 
 
 @dataclass(frozen=True)
 class Job:
-    """One model in one dtype, at each batch size."""
+    """One variant of one model, at each batch size."""
 
     model: str
-    dtype: str
+    variant: Variant
     options: ModelOptions
     plan: RepeatOptions
     sampling: SamplingOptions
+    batch_sizes: tuple[int, ...]
+    name: str = ""
+    """The variant's label, if it has one."""
+    scored: bool = False
+    """Whether its quality is measured, after its runs."""
+    is_reference: bool = False
+    reference: Reference | None = None
+    """What the unchanged model predicted, once that is known."""
+
+    def __post_init__(self) -> None:
+        if self.scored and self.options.task != "generate":
+            raise OptionError("Quality is that of generated text, so it needs task='generate'.")
+        try:
+            pickle.dumps((self.variant, self.options.model_kwargs, self.options.generate_kwargs))
+        except Exception as error:
+            message = f"An option cannot go to another process ({describe(error)})."
+            raise OptionError(message) from None
+
+    @property
+    def is_gguf(self) -> bool:
+        return is_gguf(self.model)
+
+    @property
+    def model_kwargs(self) -> dict[str, Any]:
+        return {**self.options.model_kwargs, **self.variant.model_kwargs}
+
+    @property
+    def generate_kwargs(self) -> dict[str, Any]:
+        return {**self.options.generate_kwargs, **self.variant.generate_kwargs}
+
+    def variables(self, size: int, dtype: str | None = None) -> dict[str, Value]:
+        """Return what a row of this job was set to. `dtype` is the one that the model had."""
+        known: dict[str, Value] = {"model": self.model, "dtype": dtype or self.variant.dtype}
+        return known | {"batch_size": size} | ({"variant": self.name} if self.name else {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pickle
 import platform
 import signal
@@ -12,8 +13,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any, NamedTuple, cast
 
+import msgspec
+import psutil
+
 from llmprof_magic.bench.models.job import Job
+from llmprof_magic.bench.models.quality import Reference
 from llmprof_magic.data import storage
+from llmprof_magic.data.comparison import ComparisonData, Quality, Row
 from llmprof_magic.data.recording import Recording, Status
 from llmprof_magic.display.progress import Update
 from llmprof_magic.errors import OptionError
@@ -27,67 +33,79 @@ _PROGRAM = (
 
 class Measured(NamedTuple):
     batch_size: int
-    recording: Recording
-    texts: tuple[str, ...] = ()
-    """The first outputs, decoded."""
+    row: Row
+
+
+class Scored(NamedTuple):
+    quality: Quality
+    reference: Reference | None = None
 
 
 def failed(size: int, cause: str, status: Status = "error", host: str | None = None) -> Measured:
-    return Measured(
-        size, Recording("", "", status, 0.0, cause, runs=[], environment={"host": host})
-    )
+    recording = Recording("", "", status, 0.0, cause, runs=[], environment={"host": host})
+    return Measured(size, Row("", recording))
 
 
 class JobRunner:
     """Starts and watches the worker processes. `cancel` may be called from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str] | None = None) -> None:
+        self._environment = environment
         self._process: subprocess.Popen[bytes] | None = None
         self.cancelled = False
 
     def cancel(self) -> None:
         self.cancelled = True
         if process := self._process:
-            process.kill()
+            _kill(process)
 
-    def events(self, job: Job) -> Iterator[Update | Measured]:
-        """Yield updates, and a row for each batch size. A missing device is an `OptionError`."""
-        waiting = sorted(job.options.batch_sizes)
-        while waiting and not self.cancelled:
-            with tempfile.TemporaryFile() as log:
-                rest = replace(job, options=job.options.replace(batch_sizes=waiting))
-                yield from self._one_process(rest, waiting, log)
+    def events(self, job: Job) -> Iterator[Update | Measured | Scored]:
+        """Yield updates, a row for each batch size, and the quality if the job asks for it.
 
-    def _one_process(
-        self, job: Job, waiting: list[int], log: IO[bytes]
-    ) -> Iterator[Update | Measured]:
-        loaded, cause = False, None
-        with self._started(job, log) as process:
-            for event in _events_of(process):
-                if "update" in event:
-                    loaded = True
-                    yield Update(*event["update"])
-                elif "row" in event:
-                    waiting.remove(event["size"])
-                    recording = cast(Recording, storage.from_document(event["row"]))
-                    yield Measured(event["size"], recording, tuple(event["texts"]))
-                    if not waiting:
+        A missing device is an `OptionError`.
+        """
+        waiting, measured = sorted(job.batch_sizes), False
+        while not self.cancelled and (waiting or (job.scored and measured)):
+            for event in self._one_process(replace(job, batch_sizes=tuple(waiting))):
+                if isinstance(event, Measured):
+                    waiting.remove(event.batch_size)
+                    measured |= event.row.recording.status == "ok"
+                elif isinstance(event, Scored):
+                    job = replace(job, scored=False)
+                yield event
+
+    def _one_process(self, job: Job) -> Iterator[Update | Measured | Scored]:
+        waiting, loaded, cause = sorted(job.batch_sizes), False, None
+        with tempfile.TemporaryFile() as log:
+            with self._started(job, log) as process:
+                for event in _events_of(process):
+                    if "update" in event:
+                        loaded = True
+                        yield Update(*event["update"])
+                    elif "row" in event:
+                        waiting.remove(event["size"])
+                        yield Measured(event["size"], _row_in(event["row"]))
+                        if not (waiting or job.scored):
+                            return
+                        _send(process, b".")
+                    elif "scored" in event:
+                        yield msgspec.convert(event["scored"], Scored)
                         return
-                    _send(process, b".")
-                elif event["refusal"]:
-                    raise OptionError(event["failure"])
+                    elif event["refusal"]:
+                        raise OptionError(event["failure"])
+                    else:
+                        cause = event["failure"]
+                        break
                 else:
-                    cause = event["failure"]
-                    break
-            else:
-                process.wait()
-        if not self.cancelled:
-            # A crash while measuring loses that row alone. One while loading would only recur.
-            lost = waiting[:1] if loaded and not cause else list(waiting)
+                    process.wait()
+            if self.cancelled:
+                return
             status: Status = "error" if cause else "crashed"
-            for size in lost:
-                waiting.remove(size)
+            # A crash while measuring loses that row alone. One while loading would only recur.
+            for size in waiting[:1] if loaded and not cause else waiting:
                 yield failed(size, cause or _death(process, log), status, platform.node())
+            if not waiting:
+                yield Scored(Quality(job.is_reference, failure=cause or _death(process, log)))
 
     @contextlib.contextmanager
     def _started(self, job: Job, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
@@ -97,6 +115,7 @@ class JobRunner:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
+            env=self._environment,
             start_new_session=True,
         )
         with contextlib.suppress(BrokenPipeError), process:
@@ -106,7 +125,23 @@ class JobRunner:
                 _send(process, pickle.dumps(job))
                 yield process
             finally:
-                process.kill()
+                _kill(process)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """End a worker with its children: a compiler would go on, and slow the next row."""
+    children = []
+    if process.returncode is None:
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+
+
+def _row_in(document: dict[str, Any]) -> Row:
+    return cast(ComparisonData, storage.from_document(document)).rows[0]
 
 
 def _send(process: subprocess.Popen[bytes], content: bytes) -> None:
@@ -133,10 +168,17 @@ def _death(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
     return f"Its process died ({': '.join([str(how), *last])[:200]})."
 
 
-def run_whole(job: Job) -> list[tuple[int, dict[str, Any]]]:
-    """Run a job for an executor, and return every row at once as plain data."""
+def run_whole(job: Job) -> list[Measured | Scored]:
+    """Run a job for an executor, and return all that it found at once."""
     try:
-        rows = [event for event in JobRunner().events(job) if isinstance(event, Measured)]
+        events = JobRunner(_without_dasks_limits()).events(job)
+        return [event for event in events if not isinstance(event, Update)]
     except OptionError as error:
-        rows = [failed(size, str(error), host=platform.node()) for size in job.options.batch_sizes]
-    return [(row.batch_size, storage.to_document(row.recording)) for row in rows]
+        return [failed(size, str(error), host=platform.node()) for size in job.batch_sizes]
+
+
+def _without_dasks_limits() -> dict[str, str]:
+    """Return the environment less what Dask sets for its workers, such as one thread for torch."""
+    dask = sys.modules.get("dask") if "distributed" in sys.modules else None
+    added = dask.config.get("distributed.nanny.pre-spawn-environ", {}) if dask else {}
+    return {name: value for name, value in os.environ.items() if str(added.get(name)) != value}

@@ -1,22 +1,29 @@
-"""Choosing a device, and loading a model onto it. Only a worker process imports this."""
+"""Finding a transformers checkpoint, and a device for it. Only a worker process imports this."""
 
 import contextlib
+import importlib
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import torch
 import transformers
 
 from llmprof_magic.bench.models.job import Job
+from llmprof_magic.bench.models.recipe import WHERE_FROM, Recipe, transformers_recipe
+from llmprof_magic.bench.models.variants import PROMPT_LOOKUP, QUANTISERS
 from llmprof_magic.collect import torch_cuda
 from llmprof_magic.errors import LLMProfError, OptionError, describe
 from llmprof_magic.profiler import Profiler
 
-_WHERE_FROM = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _NOT_GENERATING = ("MaskedLM", "Classification", "QuestionAnswering", "PreTraining")
+
+
+class Checkpoint(NamedTuple):
+    config: Any
+    tokenizer: Any
+    recipe: Recipe
 
 
 def device_for(job: Job) -> str:
@@ -51,14 +58,13 @@ def _cuda_index(job: Job) -> int:
     return seen.index(torch_cuda.bare_uuid(watched))
 
 
-def prepare(job: Job, device: str) -> tuple[Any, Callable[[], Any]]:
-    """Download and import, and return the tokenizer and a function that only loads the model."""
+def prepare(job: Job) -> Checkpoint:
+    """Download and import, so that the recipe only has to load the model."""
+    device, kwargs = device_for(job), job.model_kwargs
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    place = {
-        key: job.options.model_kwargs[key] for key in _WHERE_FROM if key in job.options.model_kwargs
-    }
-    trust = {"trust_remote_code": job.options.model_kwargs.get("trust_remote_code", False)}
+    place = {key: kwargs[key] for key in WHERE_FROM if key in kwargs}
+    trust = {"trust_remote_code": kwargs.get("trust_remote_code", False)}
     try:
         config = transformers.AutoConfig.from_pretrained(job.model, **place, **trust)
     except Exception as error:
@@ -70,19 +76,26 @@ def prepare(job: Job, device: str) -> tuple[Any, Callable[[], Any]]:
             raise ValueError("it has no vocabulary")
     except Exception as error:
         raise LLMProfError(f"{job.model} has no usable tokenizer ({describe(error)}).") from None
-    if not Path(job.model).is_dir():
-        _download_weights(job.model, place)
+    for name, where in ((job.model, place), (job.variant.draft, {})):
+        if name and name != PROMPT_LOOKUP and not Path(name).is_dir():
+            _download_weights(name, where)
+    if (quantiser := QUANTISERS.get(job.variant.quantize or "")) is not None:
+        _import_offline(quantiser.library)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
         torch.empty(1, device=device)  # Starting CUDA is not part of loading.
+    recipe = transformers_recipe(job, config, model_class.__name__, device)
+    return Checkpoint(config, tokenizer, recipe)
 
-    def load() -> Any:
-        options = {"dtype": job.dtype, **trust, **job.options.model_kwargs}
-        model = model_class.from_pretrained(job.model, **options)
-        placed = "device_map" in options or getattr(model, "is_quantized", False)
-        return model if placed else model.to(device)
 
-    return tokenizer, load
+def _import_offline(library: str) -> None:
+    """Import a library with the hub out of reach: bitsandbytes would fetch code from it."""
+    constants = huggingface_hub.constants
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        importlib.import_module(library)
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def _why_not(name: str, error: Exception) -> str:

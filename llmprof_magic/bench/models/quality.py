@@ -1,0 +1,111 @@
+"""How well a model predicts text: against the unchanged model, and in bits per byte."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from llmprof_magic.data.comparison import Quality
+from llmprof_magic.data.track import Floats
+
+SEQUENCES, LONGEST_CONTINUATION = 8, 64
+WINDOW = 512
+"""The most tokens that are scored at once, which bounds the memory."""
+# Only the likeliest tokens go to other processes. The rest count as one, which can only lower KL.
+_KEPT = 256
+_TINY = 1e-12
+DEFAULT_TEXT = (
+    "A lighthouse keeper's day began before dark. The lamp had to be cleaned and filled, the wick "
+    "trimmed, and the clockwork that turned the lens wound by hand every few hours. Ships at sea "
+    "told one light from another by counting the seconds between its flashes, so a slow mechanism "
+    "was nearly as dangerous as a dead flame.\n\n"
+    "Bread rises because yeast feeds on sugar and gives off carbon dioxide, which is trapped by "
+    "the gluten in the dough. A warm kitchen speeds this up, while a night in the refrigerator "
+    "slows it down and improves the flavour. Mix 500 grams of flour with 350 grams of water, and "
+    "add the salt last.\n\n"
+    '"Did you remember the tickets?" she asked, as the train came in.\n"I thought that you had '
+    'them," he said, and began to search his pockets again.\n\n'
+    "To find a name in a sorted list, look at the middle entry and discard the half that cannot "
+    "hold it. Each step halves what is left, so a million entries take only about twenty steps."
+)
+
+
+@dataclass
+class Continuation:
+    """Tokens that the unchanged model wrote after a prompt, and what it predicted before each."""
+
+    prompt: list[int]
+    tokens: list[int]
+    likeliest: list[list[int]]
+    """For each position, the likeliest tokens, the first of all first."""
+    log_probabilities: list[list[float]]
+
+
+Reference = list[Continuation]
+
+
+class Scorer(Protocol):
+    """A model that can be asked for its predictions."""
+
+    def sample(self) -> list[tuple[list[int], list[int]]]:
+        """Return up to `SEQUENCES` prompts, each with a continuation from a fixed seed."""
+
+    def logits(self, prompt: list[int], tokens: list[int], *, stepwise: bool) -> Iterator[Floats]:
+        """Yield the logits before each of `tokens`: by decoding if `stepwise`, else in one pass."""
+
+    def document(self, text: str) -> list[int] | None:
+        """Return a start token and the text's tokens, or None if the model has an encoder."""
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    shifted = logits.astype(np.float64) - logits.max()
+    if not np.isfinite(total := np.exp(shifted).sum()):
+        raise FloatingPointError("its probabilities are not numbers")
+    return np.asarray(shifted - np.log(total))
+
+
+def reference_of(model: Scorer, *, stepwise: bool) -> Reference:
+    reference = []
+    for prompt, tokens in model.sample():
+        reference.append(each := Continuation(prompt, tokens, [], []))
+        for own in map(_log_softmax, model.logits(prompt, tokens, stepwise=stepwise)):
+            likeliest = np.argsort(-own, kind="stable")[:_KEPT]
+            each.likeliest.append(likeliest.tolist())
+            each.log_probabilities.append(own[likeliest].clip(-1e4).tolist())
+    return reference
+
+
+def add_divergence(
+    quality: Quality, model: Scorer, reference: Reference, *, stepwise: bool
+) -> None:
+    """Set the mean KL divergence from the reference in nats, and how often the top tokens agree."""
+    divergences, agreed = [], 0
+    for each in reference:
+        logits = model.logits(each.prompt, each.tokens, stepwise=stepwise)
+        rows = zip(map(_log_softmax, logits), each.likeliest, each.log_probabilities, strict=True)
+        for own, likeliest, theirs in rows:
+            agreed += int(own.argmax()) == likeliest[0]
+            p, q = (_with_the_rest(np.exp(side)) for side in (theirs, own[likeliest]))
+            divergences.append(float(np.sum(p * np.log(p / q))))
+    quality.kl_divergence = max(sum(divergences) / len(divergences), 0.0)
+    quality.top1_agreement_pct = 100 * agreed / len(divergences)
+
+
+def _with_the_rest(probabilities: Floats) -> Floats:
+    return np.asarray(np.append(probabilities, 1 - probabilities.sum()).clip(_TINY))
+
+
+def bits_per_byte(model: Scorer, text: str, window: int) -> float | None:
+    """Return the bits that the model needs for a byte of the text. Each window starts afresh."""
+    if (ids := model.document(text)) is None:
+        return None
+    nats = 0.0
+    for first in range(0, len(ids) - 1, window - 1):
+        start, *tokens = ids[first : first + window]
+        logits = model.logits([start], tokens, stepwise=False)
+        nats -= sum(_log_softmax(row)[token] for row, token in zip(logits, tokens, strict=True))
+    return float(nats / math.log(2) / len(text.encode()))

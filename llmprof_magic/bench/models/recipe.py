@@ -1,0 +1,129 @@
+"""The Python that sets a variant up. A worker runs the very lines that the user is given."""
+
+import ast
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmprof_magic.bench.models.job import Job
+from llmprof_magic.bench.models.variants import PROMPT_LOOKUP, QUANTISERS
+
+WHERE_FROM = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_LONGEST_LINE = 88
+
+
+@dataclass
+class Recipe:
+    """Lines of Python that define `model` and `generate_kwargs`."""
+
+    imports: list[str] = field(default_factory=list)
+    preparing: list[str] = field(default_factory=list)
+    """Lines for the user, which the worker has no need to run or to time."""
+    loading: list[str] = field(default_factory=list)
+    usage: str = ""
+    given: dict[str, Any] = field(default_factory=dict)
+    """The values that cannot or must not be written out, by the names that stand for them."""
+
+    def literal(self, name: str, value: Any) -> str:
+        if name != "token":  # A secret stays out of the saved result.
+            with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+                if ast.literal_eval(text := repr(value)) == value:
+                    return json.dumps(value, ensure_ascii=False) if type(value) is str else text
+        self.given[f"my_{name}"] = value
+        return f"my_{name}"
+
+    def arguments(self, values: Mapping[str, Any]) -> list[str]:
+        return [f"{name}={self.literal(name, value)}" for name, value in values.items()]
+
+    def run(self) -> dict[str, Any]:
+        """Load the model, and return the names that the lines have defined."""
+        names = dict(self.given)
+        exec("\n".join([*self.imports, *self.loading]), names)
+        return names
+
+    def __str__(self) -> str:
+        needs = [f"# First set {', '.join(self.given)} to what you gave."] if self.given else []
+        return "\n".join([*self.imports, "", *needs, *self.preparing, *self.loading, self.usage])
+
+
+def _call(target: str, function: str, arguments: list[str], after: str = "") -> str:
+    line = f"{target} = {function}({', '.join(arguments)}){after}"
+    if len(line) <= _LONGEST_LINE:
+        return line
+    return "\n".join([f"{target} = {function}(", *(f"    {a}," for a in arguments), f"){after}"])
+
+
+def transformers_recipe(job: Job, config: Any, model_class: str, device: str) -> Recipe:
+    recipe, variant, kwargs = Recipe(), job.variant, job.model_kwargs
+    name, classes = recipe.literal("model", job.model), {model_class, "AutoTokenizer"}
+    trusted = kwargs.pop("trust_remote_code", False)
+    if trusted or getattr(config, "auto_map", None):  # Unless told, transformers would ask.
+        kwargs["trust_remote_code"] = trusted
+    source = {k: v for k, v in kwargs.items() if k in (*WHERE_FROM, "trust_remote_code") and v}
+    tokenizer = [name, *recipe.arguments(source)]
+    recipe.preparing.append(_call("tokenizer", "AutoTokenizer.from_pretrained", tokenizer))
+    if variant.torch_threads:
+        recipe.loading.append(f"torch.set_num_threads({variant.torch_threads})")
+    attention = {"attn_implementation": variant.attention} if variant.attention else {}
+    settings = {"dtype": variant.dtype} | attention | kwargs
+    if quantiser := QUANTISERS.get(variant.quantize or ""):
+        if quantiser.library == "torchao":
+            kind, inside = "TorchAoConfig", quantiser.settings
+            recipe.imports.append(f"from torchao.quantization import {inside.partition('(')[0]}")
+        else:
+            kind, inside = "BitsAndBytesConfig", quantiser.settings
+            if "4bit" in inside and variant.dtype != "auto":
+                inside += f', bnb_4bit_compute_dtype="{variant.dtype}"'
+            settings = {"device_map": device} | settings
+        classes.add(kind)
+        recipe.loading.append(_call("quantization", kind, inside.split(", ")))
+    arguments = [name, *recipe.arguments(settings)]
+    arguments += ["quantization_config=quantization"] if quantiser else []
+    is_quantised = getattr(config, "quantization_config", None) or "quantization_config" in settings
+    placed = is_quantised or "device_map" in settings
+    move = "" if device == "cpu" else f'.to("{device}")'
+    load = f"{model_class}.from_pretrained"
+    recipe.loading.append(_call("model", load, arguments, "" if placed else move))
+    recipe.loading += _decoding(job, device)
+    generate = recipe.arguments(job.generate_kwargs)
+    if variant.draft and variant.draft != PROMPT_LOOKUP:
+        draft = [recipe.literal("draft", variant.draft), "dtype=model.dtype"]
+        recipe.loading.append(_call("draft", load, draft, move))
+        generate.append("assistant_model=draft")
+    recipe.loading.append(_call("generate_kwargs", "dict", generate).replace("= dict()", "= {}"))
+    recipe.imports.append(f"from transformers import {', '.join(sorted(classes))}")
+    if variant.torch_threads or variant.compile:
+        recipe.imports.insert(0, "import torch")
+    recipe.usage = "# model.generate(**inputs, max_new_tokens=..., **generate_kwargs)"
+    return recipe
+
+
+def _decoding(job: Job, device: str) -> list[str]:
+    variant, settings = job.variant, {}
+    generates = job.options.task == "generate"
+    # A cache that grows would be compiled again as its shape changes.
+    cache = variant.cache or ("static" if variant.compile else None)
+    if cache == "none":
+        settings["use_cache"] = "False"
+    elif cache:
+        settings["cache_implementation"] = f'"{cache}"'
+    if variant.compile is not None:  # On a GPU, a static cache would compile by itself.
+        settings["disable_compile"] = "True"
+    if variant.draft == PROMPT_LOOKUP:
+        settings["prompt_lookup_num_tokens"] = "10"
+    lines = [f"model.generation_config.{k} = {v}" for k, v in settings.items() if generates]
+    if variant.compile:
+        usual = "reduce-overhead" if device.startswith("cuda") else None
+        mode = usual if variant.compile is True else variant.compile
+        arguments = ["model.forward", *([f'mode="{mode}"'] if mode else [])]
+        lines.append(_call("model.forward", "torch.compile", arguments))
+    return lines
+
+
+def gguf_recipe(job: Job, settings: Mapping[str, Any]) -> Recipe:
+    recipe = Recipe(["from llama_cpp import Llama"], usage="# model(prompt, max_tokens=...)")
+    arguments = [recipe.literal("model", job.model), *recipe.arguments(settings)]
+    recipe.loading.append(_call("model", "Llama", arguments))
+    return recipe

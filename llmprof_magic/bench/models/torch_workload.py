@@ -1,0 +1,146 @@
+"""What one run of a transformers model does. Only a worker process imports this."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from llmprof_magic.bench.models import checkpoints
+from llmprof_magic.bench.models.job import Job
+from llmprof_magic.bench.models.workload import MOST_TEXTS, Workload
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.track import Floats
+from llmprof_magic.errors import LLMProfError
+
+_NO_LIMIT = 10**8  # Tokenizers that know of none give an enormous number.
+
+
+class TorchWorkload(Workload):
+    def __init__(self, job: Job) -> None:
+        self._config, tokenizer, self.recipe = checkpoints.prepare(job)
+        self._tokenizer = tokenizer
+        self._decoder_only = job.options.task == "generate" and not self._config.is_encoder_decoder
+        if job.options.chat and not tokenizer.chat_template:
+            raise LLMProfError(f"{job.model} has no chat template.")
+        # GPT-2 and others have no padding token. The mask hides whichever stands in for it.
+        self._pad = _first_known(tokenizer.pad_token_id, tokenizer.eos_token_id)
+        limits = [getattr(self._config.get_text_config(), "max_position_embeddings", None)]
+        if not (self._decoder_only and limits[0]):
+            limits.append(tokenizer.model_max_length)
+        positions = min([_NO_LIMIT, *filter(None, limits)])
+        super().__init__(job, positions, shared_with_output=self._decoder_only)
+
+    def load(self) -> None:
+        names = self.recipe.run()
+        self._model, self._generate_kwargs = names["model"], names["generate_kwargs"]
+        how = self._job.variant.quantize
+        if how and all(type(each) is torch.nn.Parameter for each in self._model.parameters()):
+            raise LLMProfError(f"{how} changed no weight: it takes only torch.nn.Linear layers.")
+
+    def _encode(self, text: str, *, special: bool) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=special).input_ids)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+    def _in_template(self, messages: list[dict[str, str]]) -> str:
+        template = self._tokenizer.apply_chat_template
+        return str(template(messages, add_generation_prompt=True, tokenize=False))
+
+    def batches(self, size: int) -> list[dict[str, Any]]:
+        torch.manual_seed(0)
+        count = max(size, len(self._prompts))
+        prompts = list(itertools.islice(itertools.cycle(self._prompts), count))
+        return [self._batch(prompts[first : first + size]) for first in range(0, count, size)]
+
+    def _batch(self, prompts: list[list[int]]) -> dict[str, Any]:
+        width = max(map(len, prompts))
+
+        def padded(row: list[int], filler: int) -> list[int]:
+            padding = [filler] * (width - len(row))
+            return padding + row if self._decoder_only else row + padding
+
+        columns = {
+            "input_ids": [padded(ids, self._pad) for ids in prompts],
+            "attention_mask": [padded([1] * len(ids), 0) for ids in prompts],
+        }
+        if self._job.options.task == "forward" and self._config.is_encoder_decoder:
+            columns["decoder_input_ids"] = [[self._decoder_start]] * len(prompts)
+        return {key: torch.tensor(rows, device=self._model.device) for key, rows in columns.items()}
+
+    @property
+    def _decoder_start(self) -> int:
+        return getattr(self._config, "decoder_start_token_id", None) or 0
+
+    def _settings(self, length: int) -> dict[str, Any]:
+        lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], length)
+        return lengths | {"do_sample": False, "pad_token_id": self._pad}
+
+    def run(self, batches: list[dict[str, Any]]) -> None:
+        settings = self._settings(self._job.options.max_new_tokens) | self._generate_kwargs
+        with torch.no_grad():
+            for batch in batches:
+                if self._job.options.task == "forward":
+                    self._model(**batch)
+                else:
+                    self._model.generate(**batch, **settings)
+
+    def outputs(self, recording: Recording) -> list[str]:
+        requests = [request for call in recording.calls[:MOST_TEXTS] for request in call.requests]
+        # Threads finish in any order, so only their first text is known to be the first prompt's.
+        count = min(len(self._prompts), MOST_TEXTS) if self._job.plan.threads == 1 else 1
+        written = (list(request.token_ids) for request in requests[:count] if request.token_ids)
+        return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in written]
+
+    def _plain_settings(self, length: int) -> dict[str, Any]:
+        """Return settings that keep the variant's cache, and take one token in each step."""
+        cache = {key: value for key, value in self._generate_kwargs.items() if "cache" in key}
+        return self._settings(length) | cache | {"num_beams": 1, "prompt_lookup_num_tokens": None}
+
+    def sample(self) -> list[tuple[list[int], list[int]]]:
+        prompts, length = self._to_sample()
+        torch.manual_seed(0)
+        settings = self._plain_settings(length) | {"do_sample": True}
+        written = self._model.generate(**self._batch(prompts), **settings)[:, -length:].tolist()
+        return list(zip(prompts, written, strict=True))
+
+    def logits(self, prompt: list[int], tokens: list[int], *, stepwise: bool) -> Iterator[Floats]:
+        with torch.no_grad():
+            rows = (self._by_decoding if stepwise else self._in_one_pass)(prompt, tokens)
+        return (row.float().cpu().numpy() for row in rows)
+
+    def _in_one_pass(self, prompt: list[int], tokens: list[int]) -> Any:
+        inputs = {"input_ids": prompt + tokens[:-1]}
+        if self._config.is_encoder_decoder:
+            inputs = {"input_ids": prompt, "decoder_input_ids": [self._decoder_start, *tokens[:-1]]}
+        batch = {key: torch.tensor([ids], device=self._model.device) for key, ids in inputs.items()}
+        # The class's own, as a compiled one would be compiled again for this shape.
+        return type(self._model).forward(self._model, **batch).logits[0, -len(tokens) :]
+
+    def _by_decoding(self, prompt: list[int], tokens: list[int]) -> Any:
+        wanted = iter(tokens)
+
+        def force(_: Any, scores: Any) -> Any:
+            forced = torch.full_like(scores, -torch.inf)
+            forced[:, next(wanted, 0)] = 0
+            return forced
+
+        output = self._model.generate(
+            **self._batch([prompt]),
+            **self._plain_settings(len(tokens)),
+            logits_processor=[force],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return [step[0] for step in output.logits]
+
+    def document(self, text: str) -> list[int] | None:
+        if self._config.is_encoder_decoder:
+            return None
+        start = _first_known(self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
+        return [start, *self._encode(text, special=False)]
+
+
+def _first_known(*tokens: int | None) -> int:
+    return next((token for token in tokens if token is not None), 0)

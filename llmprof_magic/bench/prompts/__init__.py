@@ -1,0 +1,136 @@
+"""Reading files of prompts, as people publish and save them."""
+
+import contextlib
+import gzip
+import io
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+from llmprof_magic.bench.prompts import json_values, tables
+from llmprof_magic.bench.prompts.headers import delimited_header
+from llmprof_magic.bench.prompts.records import Prompt, lines_of
+from llmprof_magic.data.files import users_path
+from llmprof_magic.data.notes import Note
+from llmprof_magic.data.units import MIB
+from llmprof_magic.errors import FileError
+from llmprof_magic.options import checked_count
+
+_MOST_BYTES = 256 * MIB
+_TOO_LARGE = "it is over the limit of 256 MiB; read its first prompts with limit (--limit)"
+_NOT_TEXT = "it is not text, Parquet, Arrow or xlsx; if it is text, name its encoding (--encoding)"
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"),
+)
+_CONTROL_LETTERS = re.compile(r"[\0-\x06\x0e-\x19]")
+
+
+class PromptFile(NamedTuple):
+    prompts: list[str]
+    notes: list[Note]
+
+
+def read_prompts(
+    path: str | os.PathLike[str],
+    *,
+    column: str | None = None,
+    limit: int | None = None,
+    encoding: str | None = None,
+) -> list[str]:
+    """Return the prompts in a file; of a conversation, the user's first turn.
+
+    It reads text, CSV, TSV, JSON, JSON Lines, Parquet, Arrow and xlsx, gzipped or not. A file that
+    is unclear is a `FileError`: it never guesses between two columns.
+
+    Args:
+        column: The column or key. The default is the one named prompt, text or the like.
+        limit: The most prompts to read. The rest of the file is not read.
+        encoding: That of a text file. The default is detected.
+    """
+    return read_prompt_file(path, column, limit, encoding).prompts
+
+
+def read_prompt_file(
+    path: str | os.PathLike[str], column: str | None, limit: int | None, encoding: str | None
+) -> PromptFile:
+    file, found = users_path(path), PromptFile([], [])
+    limit = None if limit is None else checked_count("limit", limit)
+    try:
+        with contextlib.ExitStack() as stack:
+            content, suffix = _opened(file, stack)
+            if read := tables.reader_of(content):
+                source = read(content, column)
+            elif limit is None and file.stat().st_size > _MOST_BYTES:
+                raise FileError(_TOO_LARGE)
+            else:
+                text = stack.enter_context(_as_text(content, encoding, found.notes))
+                source = _prompts_in(text, suffix, column)
+            stack.callback(getattr(source, "close", lambda: None))
+            letters = 0
+            for prompt in itertools.islice((each for each in source if each.strip()), limit):
+                found.prompts.append(prompt)
+                if (letters := letters + len(prompt)) > _MOST_BYTES:
+                    raise FileError(_TOO_LARGE)
+        if not found.prompts:
+            raise FileError("it holds no prompts")
+    except (OSError, EOFError, zlib.error, FileError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(f"Cannot read {file.name}: {cause}.") from None
+    except UnicodeError as error:
+        raise FileError(
+            f"Cannot read {file.name}: {error}; name its encoding (--encoding)."
+        ) from None
+    return found
+
+
+def _opened(file: Path, stack: contextlib.ExitStack) -> tuple[IO[bytes], str]:
+    """Return the unpacked content, which can be read more than once, and its name's ending."""
+    content: IO[bytes] = stack.enter_context(file.open("rb"))
+    if not content.seekable():  # A pipe.
+        content = io.BytesIO(whole := content.read(_MOST_BYTES + 1))
+        if len(whole) > _MOST_BYTES:
+            raise FileError("it is a pipe of over 256 MiB; cut it short with head")
+    is_packed = content.read(2) == b"\x1f\x8b"
+    content.seek(0)
+    if is_packed:
+        content = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=content)))
+    return content, Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _as_text(content: IO[bytes], encoding: str | None, notes: list[Note]) -> IO[str]:
+    if encoding is None:
+        import chardet
+
+        found = chardet.detect(content.read(MIB), max_bytes=MIB, include_encodings=_ENCODINGS)
+        content.seek(0)
+        if not (encoding := found["encoding"]):
+            raise FileError(_NOT_TEXT)
+        if encoding == "ascii":  # That is all that its beginning shows.
+            encoding = "utf-8"
+        elif "utf" not in encoding.lower():
+            guess = (
+                f"The prompts were read as {encoding}, which is a guess; --encoding names another."
+            )
+            notes.append(Note("encoding_guessed", guess))
+    try:
+        return io.TextIOWrapper(content, encoding)
+    except LookupError:
+        raise FileError(f"there is no encoding {encoding!r}") from None
+
+
+def _prompts_in(text: IO[str], suffix: str, column: str | None) -> Iterator[Prompt]:
+    head = text.read(MIB).lstrip("\ufeff")
+    if len(_CONTROL_LETTERS.findall(head)) > len(head) / 100:
+        raise FileError(_NOT_TEXT)
+    is_table = suffix in (".csv", ".tsv", ".tab")
+    if suffix in (".jsonl", ".ndjson", ".json") or json_values.opens_with_a_record(head, column):
+        return json_values.prompts_in(text, column, is_document=suffix == ".json")
+    # A spreadsheet's "Unicode Text" is a table in a .txt file.
+    if header := delimited_header(head, column, required=is_table or bool(column)):
+        return tables.from_delimited(text, header, column)
+    return (Prompt(line.strip()) for line in lines_of(text))

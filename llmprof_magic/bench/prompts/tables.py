@@ -1,0 +1,162 @@
+"""Tables, read a part at a time by pandas, pyarrow or openpyxl."""
+
+import contextlib
+import csv
+import importlib
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from llmprof_magic.bench.prompts import headers
+from llmprof_magic.bench.prompts.records import (
+    Fields,
+    Prompt,
+    conversation_in,
+    lines_of,
+    names_conversations,
+)
+from llmprof_magic.errors import FileError, describe
+
+_ROWS_AT_ONCE = 64
+_SPARE_COLUMNS = 8  # Spreadsheets leave empty cells at the end of a row.
+
+
+def reader_of(content: IO[bytes]) -> Callable[[IO[bytes], str | None], Iterator[Prompt]] | None:
+    """Return the reader of the binary format that the content opens with, if it is one of ours."""
+    start = content.read(8)
+    content.seek(0)
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise FileError("it is an old or locked workbook; save it as xlsx or CSV")
+    if start.startswith(b"PK\3\4"):
+        return _from_workbook
+    if start.startswith(b"PAR1\x15"):
+        return _from_parquet
+    return _from_arrow if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")) else None
+
+
+@contextlib.contextmanager
+def _library(name: str, kind: str) -> Iterator[Any]:
+    """Yield an optional library. Whatever it raises is a fault of the file."""
+    try:
+        module = importlib.import_module(name)
+    except ImportError:
+        raise FileError(f"{kind} needs a library: pip install {name.partition('.')[0]}") from None
+    try:
+        yield module
+    except (FileError, MemoryError):
+        raise
+    except Exception as error:
+        raise FileError(f"it is damaged, or is not {kind} ({describe(error)})") from None
+
+
+def _from_parquet(content: IO[bytes], column: str | None) -> Iterator[Prompt]:
+    with _library("pyarrow.parquet", "Parquet") as parquet:
+        file = parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+        names = file.schema_arrow.names
+        used = [names[place] for place in Fields.among(names, column) if place is not None]
+        yield from _from_batches(file.iter_batches(_ROWS_AT_ONCE, columns=used), column)
+
+
+def _from_arrow(content: IO[bytes], column: str | None) -> Iterator[Prompt]:
+    with _library("pyarrow", "Arrow") as arrow:
+        is_stream = content.read(1) == b"\xff"
+        content.seek(0)
+        # Mapped, only those parts of a large batch are read that are used.
+        mapped = isinstance(content, io.BufferedReader)
+        with arrow.memory_map(content.name) if mapped else arrow.PythonFile(content, "r") as source:
+            if is_stream:
+                yield from _from_batches(arrow.ipc.open_stream(source), column)
+            else:
+                file = arrow.ipc.open_file(source)
+                yield from _from_batches(
+                    map(file.get_batch, range(file.num_record_batches)), column
+                )
+
+
+def _from_batches(batches: Iterable[Any], column: str | None) -> Iterator[Prompt]:
+    for batch in batches:
+        fields = Fields.among(batch.schema.names, column)
+        for first in range(0, batch.num_rows, _ROWS_AT_ONCE):
+            for record in batch.slice(first, _ROWS_AT_ONCE).to_pylist():
+                yield fields.prompt_of(list(record.values()))
+
+
+def _from_workbook(content: IO[bytes], column: str | None) -> Iterator[Prompt]:
+    """Read the first sheet that has prompts."""
+    with _library("openpyxl", "an xlsx workbook") as openpyxl, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns of the styles that it does not know.
+        book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+        names: list[str] = []
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs write wrong ones.
+            rows = (["" if cell is None else str(cell) for cell in row] for row in sheet.values)
+            head = list(itertools.islice(rows, headers.FIRST_ROWS))
+            width = max(map(len, head), default=0)
+            padded = [row + [""] * (width - len(row)) for row in head]
+            found = headers.rows_of(padded, range(1, len(head) + 1))
+            if header := headers.header_among(found, column):
+                body = itertools.chain(head[header.end :], rows)
+                yield from _from_rows(header.cells, body, column)
+                return
+            names = names or (headers.likeliest(found).cells if found else [])
+        Fields.among(names, column)
+
+
+def from_delimited(text: IO[str], header: headers.Header, column: str | None) -> Iterator[Prompt]:
+    import pandas as pd
+
+    Fields.among(header.cells, column)
+    *_, line = itertools.islice(lines_of(text), header.end)
+    # Spaces belong to the text, unless the header shows that they were typed around each cell.
+    padded = any(cell != cell.strip() for cell in line.rstrip("\n").split(header.delimiter))
+    width = len(header.cells)
+    try:
+        with headers.long_cells_allowed(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", pd.errors.ParserWarning)
+            parts = pd.read_csv(
+                text,
+                sep=header.delimiter,
+                names=range(width + _SPARE_COLUMNS),
+                index_col=False,
+                dtype=object,
+                na_filter=False,
+                skipinitialspace=padded,
+                quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
+                engine="python",  # It alone refuses a quote that is not doubled.
+                chunksize=_ROWS_AT_ONCE,
+            )
+            rows = (row for part in parts for row in part.fillna("").to_numpy().tolist())
+            yield from _from_rows(header.cells, _checked(rows, header, padded), column)
+    except pd.errors.EmptyDataError:
+        return
+    except (pd.errors.ParserError, csv.Error) as error:
+        raise FileError(f"a quote is not closed, or not doubled inside a text ({error})") from None
+
+
+def _checked(
+    rows: Iterable[list[str]], header: headers.Header, padded: bool
+) -> Iterator[list[str]]:
+    width = len(header.cells)
+    for number, row in enumerate(rows, header.end + 1):
+        if "".join(row[width:]).strip():
+            count = max(place for place, cell in enumerate(row, 1) if cell)
+            raise FileError(
+                f"row {number} has {count} cells and the header has {width}; "
+                f"put quotes around texts that hold {header.delimiter!r}"
+            )
+        yield [(cell.strip() if padded else cell).rstrip("\x1a") for cell in row[:width]]
+
+
+def _from_rows(
+    names: list[str], rows: Iterable[Sequence[str]], column: str | None
+) -> Iterator[Prompt]:
+    fields, again = Fields.among(names, column), [name.strip() for name in names]
+    has_json = names_conversations(names[fields.prompt])
+    for row in rows:
+        if [cell.lstrip("\ufeff").strip() for cell in row] != again:  # Joined files repeat it.
+            cells = enumerate(row)
+            yield fields.prompt_of(
+                [conversation_in(c) if has_json and n == fields.prompt else c for n, c in cells]
+            )

@@ -1,0 +1,45 @@
+"""Searching for the best way to run a model on this machine."""
+
+from typing import Any
+
+from llmprof_magic.bench.functions import interrupt_explained
+from llmprof_magic.bench.models.job import ModelOptions
+from llmprof_magic.bench.runner import comparison_of, keeping
+from llmprof_magic.bench.tuning.search import Search, TuneOptions
+from llmprof_magic.comparison import Comparison
+from llmprof_magic.display.progress import current_progress
+from llmprof_magic.options import RepeatOptions, SamplingOptions, refuse_unknown, takes
+
+
+@takes(TuneOptions, ModelOptions, RepeatOptions, SamplingOptions)
+def tune(
+    model: Any,
+    *,
+    dtype: Any = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+    live: bool = False,
+    **options: Any,
+) -> Comparison:
+    """Try the remedies that suit this machine, and find the best that keeps the model's quality.
+
+    The result's `best` is the winner's label, and its `code` sets the winner up. After an
+    interrupt, `history()[-1]` has the best so far.
+
+    Args:
+        model: A hub id, a folder or a GGUF file. Of a loaded model, its name and dtype are used.
+        dtype: That of the unchanged model. The default is the checkpoint's own.
+        batch_size: The one to tune for. The default is 1.
+    """
+    refuse_unknown(options, TuneOptions, ModelOptions, RepeatOptions, SamplingOptions)
+    if name := getattr(model, "name_or_path", None):
+        model, dtype = name, dtype or (None if "dtypes" in options else model.dtype)
+    single = {"dtypes": dtype, "batch_sizes": batch_size}
+    search = Search(model, options | {k: v for k, v in single.items() if v is not None})
+    shown, results = current_progress(progress, card=live), list[Comparison]()
+    with (
+        interrupt_explained(),
+        keeping(lambda: comparison_of(search.data()), shown, results.append),
+    ):
+        search.run(shown)
+    return results[0]

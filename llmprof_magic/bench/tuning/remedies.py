@@ -1,0 +1,50 @@
+"""The changes that may make a model faster or smaller on this machine."""
+
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+from llmprof_magic.bench.models.job import DEFAULT_PROMPT, Job
+from llmprof_magic.bench.models.variants import PROMPT_LOOKUP
+from llmprof_magic.data.units import counted
+
+# The settings of each of a few alternatives, by its name. At most one of them is kept.
+Group = dict[str, dict[str, Any]]
+
+
+def remedies(job: Job, environment: Mapping[str, Any], *, for_memory: bool) -> list[Group]:
+    """Return the groups to try, the most promising first. `environment` is the baseline's."""
+    if job.is_gguf:
+        attention = {"flash attention": {"attention": "flash"}}
+        return [_threads(environment["cpu_limit_cores"], environment), attention]
+    device = str(environment["device"])
+    on_cuda = device.startswith("cuda")
+    halves = ("bfloat16", "float16") if on_cuda else ("float16", "bfloat16")
+    # A CPU with no arithmetic in half precision is faster in float32.
+    names = halves if on_cuda or for_memory else (*halves, "float32")
+    dtypes = {name: {"dtype": name} for name in names if name != environment["dtype"]}
+    quantised = {name: {"quantize": name} for name in ("int8", "nf4")}
+    if for_memory:
+        return [dtypes, quantised]
+    attention = {"eager attention": {"attention": "eager"}}
+    if on_cuda and importlib.util.find_spec("flash_attn"):
+        attention = {"flash attention": {"attention": "flash_attention_2"}}
+    # What a lookup gains depends on the text, so only the user's own prompts can show it.
+    lookup = job.batch_sizes == (1,) and job.options.prompts != (DEFAULT_PROMPT,)
+    groups: list[Group] = [
+        dtypes,
+        _threads(environment["torch_threads"], environment) if device == "cpu" else {},
+        {"prompt lookup": {"draft": PROMPT_LOOKUP}} if lookup else {},
+        quantised,
+        {} if device == "mps" else {"compiled": {"compile": True}},
+        attention,
+    ]
+    if on_cuda:  # There a small model waits for Python, which CUDA graphs cure.
+        groups.insert(1, groups.pop(4))
+    return [group for group in groups if group]
+
+
+def _threads(now: float, environment: Mapping[str, Any]) -> Group:
+    cores = max(round(environment["cpu_limit_cores"] or 1), 1)
+    counts = {max(min(round(now), cores) // 2, 1), cores} - {environment["torch_threads"]}
+    return {counted(count, "thread"): {"torch_threads": count} for count in sorted(counts)}
