@@ -17,7 +17,7 @@ _FACTS = ("model", "dtype", "device")
 
 
 def checked_metric(metric: object, known: Mapping[str, Metric]) -> str | None:
-    ranked = [key for key, each in known.items() if each.better]
+    ranked = [key for key, each in {**known, **ROW_METRICS}.items() if each.better]
     if metric is None or (isinstance(metric, str) and metric in ranked):
         return metric
     raise OptionError(f"Cannot compare by {metric!r}. The metrics are {', '.join(ranked)}.")

@@ -258,6 +258,9 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
         if summary["latency_p95_s"] is None:
             message = f"The tails of TTFT and latency need {FEWEST_FOR_TAILS} finished requests."
             yield Note("no_latency_p95_s", message)
+    if summary["requests"] and summary["cost_per_million_tokens"] is None:
+        message = "A cost needs --price-per-hour, and output that is counted in tokens."
+        yield Note("no_cost_per_million_tokens", message)
     phases = analysis.phase_rows
     if any(row["gpu_energy_j"] and row["duration_s"] < MIN_COUNTER_INTERVAL_S for row in phases):
         yield Note("energy_rough", "The energy of a phase shorter than a second is rough.")

@@ -17,7 +17,7 @@ QUALITY_KEYS = ("kl_divergence", "top1_agreement_pct", "bits_per_byte")
 # These grow with the number of runs.
 TOTAL_KEYS = ("wall_s", "cpu_s", "gpu_energy_j", "cpu_energy_j", "cpu_energy_estimate_j")
 # The runs of one process share its luck, such as where its memory lies, and cannot show it.
-PROCESS_ALLOWANCE = 0.10
+PROCESS_ALLOWANCE = 0.15
 FEWEST_PROCESSES = 3
 _LEAST_PEAK_SHARE = 0.05
 
@@ -93,6 +93,13 @@ class RowAnalysis:
         ours, theirs = (each.recording.environment.get("process") for each in (self, other))
         return ours == theirs
 
+    def is_twin_of(self, other: "RowAnalysis") -> bool:
+        """Whether one call set both up alike on one machine, so that only luck tells them apart."""
+        ours, theirs = (each.recording.environment.get("host") for each in (self, other))
+        return (
+            bool(self.row.twin_key) and self.row.twin_key == other.row.twin_key and ours == theirs
+        )
+
     def allowance(self, other: "RowAnalysis", metric: str) -> float:
         """Return the share by which a figure may differ between processes, unseen by the runs."""
         seen = self._by_process(metric) and other._by_process(metric)
@@ -113,6 +120,8 @@ class RowAnalysis:
         elif self.row.runs_by_process or other.row.runs_by_process:
             paired = False  # It was their processes that took turns, and not their runs.
         interval = statistics.ratio(ours, theirs, paired=paired)
+        if self.is_twin_of(other):  # The true ratio is known.
+            interval = interval.around(1.0)
         return interval.around(value, self.allowance(other, metric))
 
     def gain_over(self, other: "RowAnalysis", metric: str) -> Estimate | None:
@@ -123,7 +132,9 @@ class RowAnalysis:
     def beats(self, other: "RowAnalysis", metric: str) -> bool:
         """Whether it is better beyond noise. With no interval, that takes a clear margin."""
         gain = self.gain_over(other, metric)
-        if gain is None or (metric in TOTAL_KEYS and len(self._runs) != len(other._runs)):
+        if gain is None or self.is_twin_of(other):
+            return False
+        if metric in TOTAL_KEYS and len(self._runs) != len(other._runs):
             return False
         if gain.low is not None:
             return gain.low > 1

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from llmprof_magic.data.metrics import METRICS, Metric
+from llmprof_magic.data.metrics import METRICS, ROW_METRICS, Metric
 from llmprof_magic.data.notes import Noted
 from llmprof_magic.data.recording import Recording, Value
 
@@ -38,6 +38,8 @@ class Row:
     """Python that sets the model up as it was measured."""
     runs_by_process: list[int] = field(default_factory=list)
     """How many of the runs each process made, where there were several."""
+    twin_key: str | None = None
+    """Equal for the rows to which one call gave the same model and settings."""
 
 
 @dataclass
@@ -78,7 +80,7 @@ class ComparisonData(Noted):
         labels = {row.label for row in self.rows}
         if len(labels) < len(self.rows):
             raise ValueError("two rows have one label")
-        if self.metric is not None and self.metric not in self.metrics:
+        if self.metric is not None and self.metric not in self.metrics | ROW_METRICS:
             raise ValueError("its metric is unknown")
         if self.tuning and self.tuning.best not in {*labels, None}:
             raise ValueError("its best row is not among its rows")

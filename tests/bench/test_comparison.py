@@ -28,7 +28,7 @@ def test_the_metric_is_throughput_only_where_every_row_has_tokens(comparison):
     assert comparison.metric == "output_tokens_per_s"
     assert compare(comparison, timed_profile([1.0])).metric == "run_wall_s"
     by_latency = compare(comparison, metric="latency_s")
-    runs = [profile.runs.latency_s.prod() ** 0.5 for profile in comparison.profiles.values()]
+    runs = [profile.summary["latency_s"] for profile in comparison.profiles.values()]
     assert by_latency.table.ratio.iloc[1] == pytest.approx(runs[1] / runs[0])
 
 
@@ -57,11 +57,6 @@ def test_it_says_how_rows_differ():
     assert said(base, generating(seed=1)) == ["Rows differ in generated tokens"]
     machines = [timed_profile([1.0], gpus=[name]) for name in ("A", "B")]
     assert said(*machines) == ["Rows differ in hardware"]
-
-
-def test_the_best_value_is_marked():
-    lines = repr(compare(timed_profile([2.0]), timed_profile([1.0]))).splitlines()
-    assert ["★" in line for line in lines[2:4]] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -88,11 +88,14 @@ def test_a_dask_cluster_runs_the_rows(tmp_path):
         comparison = compare_models(
             [saved_tiny(tmp_path / "tiny"), tmp_path],
             executor=client.get_executor(pure=False),
+            quality=True,
             **BRIEF,
         )
     assert list(comparison.table.status) == ["ok", "error"]
     assert list(comparison.table.host) == [platform.node()] * 2
     assert comparison.table.output_tokens["tiny"] == 3
+    assert comparison.table.bits_per_byte["tiny"] > 0
+    assert comparison.profiles["tiny"].environment["torch_threads"] == torch.get_num_threads()
     assert "no config.json" in comparison.table.error.iloc[1]
 
 

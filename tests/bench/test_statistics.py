@@ -44,7 +44,7 @@ def test_the_interval_is_scipys(paired):
     logs = np.log(second), np.log(first)
     test = stats.ttest_rel(*logs) if paired else stats.ttest_ind(*logs, equal_var=False)
     assert [row.ratio_low, row.ratio_high] == pytest.approx(np.exp(test.confidence_interval()))
-    assert row.ratio == pytest.approx(stats.gmean(second) / stats.gmean(first))
+    assert row.ratio == pytest.approx(np.median(second) / np.median(first))
 
 
 @pytest.mark.parametrize("lengths_s", [([1.0], [9.0, 9.1, 9.2]), ([1.0, 1.1], [9.0])])

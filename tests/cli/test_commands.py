@@ -16,6 +16,9 @@ from llmprof_magic import load
         (["bench", "--model", DISTILGPT2, "--prompts", "absent.csv"], 2, "absent.csv"),
         (["bench", "--model", DISTILGPT2, "--output", "x.pdf"], 2, "must end in"),
         (["bench"], 2, "--model"),
+        (["bench", "--model", DISTILGPT2, "--variant", "half"], 2, "KEY=VALUE"),
+        (["tune"], 2, "one model"),
+        (["tune", DISTILGPT2, "--goal", "speed"], 2, "speed"),
         (["run", "absent.py"], 2, "absent.py"),
         (["report", "weights.bin"], 2, "not an llmprof-magic result"),
         ([], 2, "command"),
@@ -69,6 +72,20 @@ def test_report_prints_converts_and_compares(llmprof, tmp_path):
     assert json.loads(llmprof("report", "old.json", "--json").stdout)["run_wall_s"] == 1.0
     assert "better" in llmprof("report", "old.json", "new.json", "--output", "c.html").stdout
     assert "llmprof-comparison" in (tmp_path / "c.html").read_text(encoding="utf-8")
+
+
+def test_a_check_exits_with_one_at_a_regression(llmprof, tmp_path):
+    timed_profile([1.0, 1.01, 0.99], label="old").save(tmp_path / "old.json")
+    timed_profile([1.5, 1.51, 1.49], label="new").save(tmp_path / "new.json")
+    check = ["report", "old.json", "new.json", "--output", "c.md", "--check"]
+    assert "new: run_wall_s is 50% worse" in llmprof(*check, status=1).stderr
+    assert "| worse |" in (tmp_path / "c.md").read_text(encoding="utf-8")
+    assert "No regression" in llmprof(*check, "60").stderr
+    assert "baseline" in llmprof("report", "old.json", "--check", status=2).stderr
+
+
+def test_tuning_that_measures_nothing_says_why_and_fails(llmprof):
+    assert "budget_s" in llmprof("tune", DISTILGPT2, "--budget", "0.2", status=1).stdout
 
 
 def test_doctor(llmprof):

@@ -1,13 +1,17 @@
 import csv
+import gzip
 import io
 import json
+import tracemalloc
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmprof_magic import FileError
-from llmprof_magic.bench.prompts import read_prompts
+from llmprof_magic import FileError, load, read_prompts
+from llmprof_magic.bench.prompts import read_prompt_file
 
 TEXTS = ["Café au lait, s'il vous plaît", 'She said "no"; twice']
 TABLE = 'id,Prompt\n1,"Café au lait, s\'il vous plaît"\n2,"She said ""no""; twice"\n'
@@ -24,10 +28,11 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_encodings_and_line_ends(read, encoding, newline):
-    prompts, notes = read("p.csv", TABLE.replace("\n", newline).encode(encoding))
+def test_encodings_and_line_ends(tmp_path, encoding, newline):
+    (tmp_path / "p.csv").write_bytes(TABLE.replace("\n", newline).encode(encoding))
+    prompts, notes = read_prompt_file(tmp_path / "p.csv", None, None, None)
     assert prompts == TEXTS
-    assert ["cp1252" in note.message for note in notes] == [True] * (encoding == "cp1252")
+    assert [note.code for note in notes] == ["encoding_guessed"] * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(
@@ -48,12 +53,109 @@ def test_encodings_and_line_ends(read, encoding, newline):
     ],
 )
 def test_files_as_people_save_them(read, name, content):
-    assert read(name, content).prompts == TEXTS
+    assert read(name, content) == TEXTS
+
+
+def lines(*records):
+    return "\n".join(map(json.dumps, records))
+
+
+def turns(role, content, *pairs):
+    return [{role: who, content: text} for who, text in pairs]
+
+
+CHAT = turns("role", "content", ("system", "Be brief"), ("user", " a "), ("assistant", "no"))
+SHARED = turns("from", "value", ("gpt", "Hello"), ("human", "a"), ("human", "b"))
+ALPACA = [{"instruction": "Add", "input": "1 2", "output": "3"}, {"instruction": "Go", "input": ""}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.jsonl", lines({"messages": CHAT}, CHAT), [" a ", " a "]),
+        ("p.json", json.dumps([{"id": 1, "conversations": SHARED}], indent=1), ["a"]),
+        ("p.jsonl", lines({"question_id": 81, "turns": ["a", "b"]}), ["a"]),
+        ("p.json", json.dumps(ALPACA), ["Add\n\n1 2", "Go"]),
+        ("p.json", json.dumps({"name": "x", "prompts": ["a", "b"]}, indent=1), ["a", "b"]),
+        ("p.txt", lines({"prompt": "a"}, {"prompt": "b"}), ["a", "b"]),
+        ("p.txt", "a\tb\ntext\nc\td\n", ["a\tb", "text", "c\td"]),
+        ("p.csv", 'id,prompt\n1,"Sum up:\nid;text\n1;2"\n2,b\n', ["Sum up:\nid;text\n1;2", "b"]),
+    ],
+)
+def test_datasets_as_people_publish_them(read, name, content, prompts):
+    assert read(name, content) == read(f"{name}.gz", gzip.compress(content.encode())) == prompts
+
+
+def test_a_conversation_keeps_its_system_text_for_the_chat_template(read):
+    assert read("p.jsonl", lines({"messages": CHAT}))[0].system == "Be brief"
+
+
+def arrow_stream(frame, path):
+    table = pa.Table.from_pandas(frame)
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+
+
+WRITERS = {
+    "p.csv": pd.DataFrame.to_csv,
+    "p.csv.gz": pd.DataFrame.to_csv,
+    "p.json": lambda frame, path: frame.to_json(path, orient="records"),
+    "p.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "p.parquet": pd.DataFrame.to_parquet,
+    "p.feather": lambda frame, path: frame.to_feather(path, compression="uncompressed"),
+    "p.arrow": arrow_stream,
+    "p.xlsx": pd.DataFrame.to_excel,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_what_pandas_wrote_comes_back_though_a_row_looks_like_a_header(tmp_path, name):
+    texts = ["Two\nlines", "text", "NA", "007", *TEXTS]
+    WRITERS[name](pd.DataFrame({"prompt": texts, "kind": "question"}), tmp_path / name)
+    assert read_prompts(tmp_path / name) == texts
+    assert read_prompts(tmp_path / name, column="Kind", limit=1) == ["question"]
+
+
+@pytest.mark.parametrize("name", ["p.parquet", "p.feather", "p.xlsx", "p.csv.gz"])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, read, name):
+    WRITERS[name](pd.DataFrame({"prompt": TEXTS}), tmp_path / name)
+    with pytest.raises(FileError, match=name):
+        read(name, (tmp_path / name).read_bytes()[:-20])
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "record"),
+    [
+        ("p.csv", "id,prompt\n", "1,a\n"),
+        ("p.jsonl", "", '{"prompt": "a"}\n'),
+        ("p.json", "[", '{"prompt": "a"},'),
+        ("p.txt", "", "a\n"),
+    ],
+)
+def test_with_a_limit_the_rest_of_a_huge_file_is_not_read(tmp_path, name, start, record):
+    with (tmp_path / name).open("w") as file:
+        file.write(start + record * (2**22 // len(record)))
+        file.truncate(2**31)
+    read_prompts(tmp_path / name, limit=1)  # This imports the libraries.
+    tracemalloc.start()
+    try:
+        assert read_prompts(tmp_path / name, limit=100) == ["a"] * 100
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_dataset_is_not_taken_for_a_result(tmp_path):
+    with (tmp_path / "p.json").open("w") as file:
+        file.write("[" + '{"prompt": "a"},' * 100_000)
+        file.truncate(500 * 2**20)
+    with pytest.raises(FileError, match="not an llmprof-magic result"):
+        load(tmp_path / "p.json")
 
 
 def test_a_column_a_limit_and_an_encoding_can_be_chosen(read):
     content = "prompt,Отзыв\na,да\nb,нет\n".encode("cp1251")
-    assert read("p.csv", content, column="ОТЗЫВ", limit=1, encoding="cp1251") == (["да"], [])
+    assert read("p.csv", content, column="ОТЗЫВ", limit=1, encoding="cp1251") == ["да"]
 
 
 @given(
@@ -65,7 +167,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
     csv.writer(content, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(content.getvalue().encode())
-    assert read_prompts(path).prompts == [text.strip() for text in texts]
+    assert read_prompts(path) == texts
 
 
 @pytest.mark.parametrize(
@@ -79,8 +181,10 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, texts, delimiter):
         ("p.csv", "id,text\n", "no prompts"),
         ("p.txt", "", "no prompts"),
         ("p.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
-        ("p.jsonl", '{"text": ["a"]}', "a list, not text"),
-        ("p.xlsx", b"PK\3\4...", "save it as CSV"),
+        ("p.jsonl", '{"text": [1]}', "a list of int, not text"),
+        ("p.xlsx", b"PK\3\4...", "damaged"),
+        ("p.txt", bytes(range(256)) * 9, "not text"),
+        ("p.csv", "id,review\n1,text\n2,b\n", "the columns are 'id' and 'review'"),
     ],
 )
 def test_an_unclear_file_is_refused_with_the_cause(read, name, content, cause):
@@ -91,5 +195,5 @@ def test_an_unclear_file_is_refused_with_the_cause(read, name, content, cause):
 def test_a_file_over_256_mib_is_refused(tmp_path):
     with (tmp_path / "p.txt").open("wb") as file:
         file.truncate(256 * 2**20 + 1)
-    with pytest.raises(FileError, match="256 MiB"):
+    with pytest.raises(FileError, match=r"256 MiB.*limit"):
         read_prompts(tmp_path / "p.txt")

@@ -1,6 +1,11 @@
+import threading
+
 import pytest
+from support.charts import until
 from support.lab import SHEET, Lab
 from support.models import saved_tiny
+
+from llmprof_magic import workbench
 
 pytestmark = [pytest.mark.browser, pytest.mark.model]
 
@@ -39,3 +44,54 @@ def test_clicking_runs_a_comparison_while_the_kernel_stays_usable(page, tmp_path
         assert notebook.evaluate(counts) == [[15, 30], [30, 60]]
         assert notebook.evaluate("__import__('psutil').Process().children()") == []
         assert page.hosts == {lab.address}
+
+
+def test_rows_accumulate_outlive_a_failure_and_a_reload_and_can_be_removed(page, tmp_path):
+    with Lab(tmp_path) as lab:
+        saved_tiny(lab.folder / "tiny")
+        (lab.folder / "p.csv").write_text("id,review\n1,One two\n2,Three\n3,Four\n")
+        cell = "panel = llmprof_magic.workbench('tiny', repeat=2, max_new_tokens=3, budget_s=0.2)"
+        notebook = lab.new(page, f"import llmprof_magic\n{cell}\npanel")
+        notebook.run_all()
+        panel = notebook.wait_for(".llmprof-workbench")
+
+        def click(button, outcome):
+            panel.get_by_role("button", name=button).click()
+            panel.get_by_text(outcome).first.wait_for()
+
+        def column(name):
+            return notebook.evaluate(f"panel.result.table['{name}'].dropna().tolist()")
+
+        panel.get_by_label("Prompt file").fill("p.csv")
+        click("Run", "choose one with Column")
+        panel.get_by_label("Column").fill("review")
+        panel.get_by_label("First").fill("2")
+        click("Run", "Finished 1 row.")
+        panel.get_by_label("eager attention").check()
+        panel.get_by_label("Quality").check()
+        click("Run", "Finished 2 rows.")
+        assert column("prompt_tokens") == [2 * 3] * 3
+        assert column("top1_agreement_pct") == [100, 100]
+        click("Tune", "The row failed: It did not finish")
+        assert column("status") == ["error", "ok", "ok", "ok"]
+        panel.get_by_label("Row").select_option(index=0)
+        panel.get_by_role("button", name="Remove").click()
+        until(lambda: column("status") == ["ok"] * 3)
+
+        notebook.save()
+        for kernel in (True, False):
+            if not kernel:
+                lab.stop_kernels()
+            lab.open(page, notebook.path, kernel=kernel)
+            row = page.locator("td:visible", has_text="eager attention").first
+            row.wait_for()
+        assert not page.get_by_text("Error displaying widget").is_visible()
+
+
+def test_a_new_workbench_stops_the_one_that_was_running(tmp_path):
+    old = workbench(saved_tiny(tmp_path), warmup=100_000)
+    old.run()
+    assert old.running
+    workbench(tmp_path).close()
+    until(lambda: not old.running and "llmprof-workbench" not in str(threading.enumerate()))
+    old.close()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.gguf import SHAPES, saved_gguf
 from support.models import counts
 from support.tools import library
 
@@ -10,39 +11,12 @@ from llmprof_magic import Profiler, stream
 pytestmark = pytest.mark.engine
 ONLY_LETTERS = {token: -1000.0 for token in range(259) if not 100 <= token < 125}
 SETTINGS = {"max_tokens": 6, "temperature": 0, "logit_bias": ONLY_LETTERS}
-SHAPES = {
-    **dict.fromkeys(["token_embd", "output"], (259, 64)),
-    **dict.fromkeys(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], (64,)),
-    **{f"blk.0.attn_{name}": (64, 64) for name in ("q", "k", "v", "output")},
-    **{f"blk.0.ffn_{name}": (64, 64) for name in ("gate", "up", "down")},
-}
 
 
 @pytest.fixture
 def llm(tmp_path):
-    writer = library("gguf").GGUFWriter(tmp_path / "tiny.gguf", "llama")
-    for setting, value in {
-        "context_length": 256,
-        "embedding_length": 64,
-        "feed_forward_length": 64,
-        "block_count": 1,
-        "head_count": 2,
-        "layer_norm_rms_eps": 1e-5,
-        "tokenizer_model": "llama",
-        "token_list": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))],
-        "token_scores": [0.0] * 259,
-        "token_types": [2, 3, 3] + [6] * 256,
-        "add_space_prefix": False,
-    }.items():
-        getattr(writer, f"add_{setting}")(value)
-    random = np.random.default_rng(0)
-    for name, shape in SHAPES.items():
-        writer.add_tensor(f"{name}.weight", random.normal(0, 0.1, shape).astype(np.float32))
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-    writer.close()
-    return library("llama_cpp").Llama(
-        str(tmp_path / "tiny.gguf"), verbose=False, chat_format="chatml"
-    )
+    path = saved_gguf(tmp_path / "tiny.gguf")
+    return library("llama_cpp").Llama(path, verbose=False, chat_format="chatml")
 
 
 def test_completions_have_their_counts_their_reused_prefix_and_the_weights(llm):

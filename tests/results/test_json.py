@@ -31,10 +31,11 @@ def test_a_run_with_gaps_comes_back_whole_from_strict_json_and_from_a_pickle(sim
 
 def test_a_version_1_comparison_opens_with_the_table_it_was_saved_with():
     path = VERSION_1.with_name("version-1-comparison.json")
-    for saved, row in zip(
-        json.loads(path.read_text())["table"], load(path).table.itertuples(), strict=True
-    ):
+    table, comparison = json.loads(path.read_text())["table"], load(path)
+    for saved, row in zip(table, comparison.table.itertuples(), strict=True):
         known = {key: value for key, value in saved.items() if value is not None}
+        if "ratio" in known:  # The saved one is of geometric means, and not of the table's values.
+            known["ratio"] = saved[comparison.metric] / table[0][comparison.metric]
         assert known.pop("label") == row.Index
         assert {key: getattr(row, key) for key in known} == pytest.approx(known)
 

@@ -111,11 +111,11 @@ def counts(profile):
     return list(zip(profile.requests.prompt_tokens, profile.requests.output_tokens, strict=True))
 
 
-def saved_tiny(folder):
+def saved_tiny(folder, kind="gpt2", **changes):
     """A folder that `from_pretrained` takes, with GPT-2's tokenizer."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
     tokenizer.save_pretrained(folder)
-    tiny(vocab_size=len(tokenizer)).save_pretrained(folder)
+    tiny(kind, vocab_size=len(tokenizer), **changes).save_pretrained(folder)
     return folder
 
 

@@ -7,6 +7,7 @@ from llmprof_magic.data.inference import Call, Counters, Request
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Gpu, Recording, Run, Span
 from llmprof_magic.data.track import FloatArray, IntArray, Track
+from llmprof_magic.profile import recording_of
 from support.loads import GIB
 
 MARKUP = '<img src=x onerror="window.hacked=1"></script>$x$'
@@ -72,3 +73,21 @@ def with_tokens(recording, *, calls, tokens):
         steps = (FloatArray(ends_s), IntArray(range(1, tokens + 1)))
         recording.calls.append(Call(number * each_s, 0.95 * each_s, "ok", [request], *steps))
     return recording
+
+
+def generating_profile(rates, *, idle_s=0.0, ram=GIB, label="run", **environment):
+    """A benchmark whose runs each wait `idle_s`, and then write 10 tokens at one of `rates`."""
+    recording = recording_of(timed_profile([idle_s + 10 / r for r in rates], label=label))
+    recording.environment = environment
+    recording.counters = Counters(ram_start_bytes=GIB // 2, ram_peak_bytes=ram)
+    recording.models = [Model("made up", "float32", "cpu")]
+    for run, rate in zip(recording.runs, rates, strict=True):
+        steps = FloatArray(np.arange(1, 11) / rate), IntArray(range(1, 11))
+        request = Request(9, 10, token_ids=IntArray(range(10)))
+        recording.calls.append(Call(run.start_s + idle_s, 10 / rate, "ok", [request], *steps))
+    return Profile(recording)
+
+
+def steady(value, runs=5):
+    """Values that lie within 1% of one."""
+    return value * np.linspace(0.99, 1.01, runs)

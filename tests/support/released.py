@@ -46,6 +46,17 @@ def figures(value):
     return found or repr(value)
 
 
+def corrected(frozen):
+    """A release's figures, with `ratio` as the table's value over the baseline's.
+
+    Version 1 gave the ratio of geometric means, which could contradict its own table.
+    """
+    if isinstance(frozen, dict) and "metric" in frozen:
+        values = frozen["table"][frozen["metric"]]
+        frozen["table"]["ratio"] = [value and value / values[0] for value in values]
+    return frozen
+
+
 def _parameters(function):
     """By name: its position, or "keyword", and its default."""
     return {

@@ -173,12 +173,14 @@ class Grid:
         """Return the finished rows, in the order in which they were asked for."""
         title = self._sampling.label or title_of([job.variables(0) for job in self._jobs])
         data = ComparisonData([], title, self._metric, self._options.max_kl)
+        setups = [repr((job.model, job.variant)) for job in self._jobs]
         for number, size in self._places:
             if parts := self._measured.get((number, size)):
                 row = pooled(parts, self._key)
                 if self._jobs[number].scored:
                     unknown = Quality(self._jobs[number].is_reference, failure=NOT_SCORED)
                     row.quality = self._qualities.get(number, unknown)
+                row.twin_key = f"{self._key}-{setups.index(setups[number])}-{size}"
                 data.add(row)
         data.add_notes(_crowding([row for parts in self._measured.values() for row in parts]))
         return data

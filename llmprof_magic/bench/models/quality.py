@@ -15,8 +15,8 @@ from llmprof_magic.data.track import Floats
 SEQUENCES, LONGEST_CONTINUATION = 8, 64
 WINDOW = 512
 """The most tokens that are scored at once, which bounds the memory."""
-# Only the likeliest tokens go to other processes. The rest count as one, which can only lower KL.
-_KEPT = 256
+# Of each position, only the likeliest tokens and a sample of the rest go to other processes.
+_LIKELIEST, _SAMPLED = 256, 128
 _TINY = 1e-12
 DEFAULT_TEXT = (
     "A lighthouse keeper's day began before dark. The lamp had to be cleaned and filled, the wick "
@@ -40,8 +40,8 @@ class Continuation:
 
     prompt: list[int]
     tokens: list[int]
-    likeliest: list[list[int]]
-    """For each position, the likeliest tokens, the first of all first."""
+    kept: list[list[int]]
+    """For each position, the likeliest tokens in order, and then a sample of the rest."""
     log_probabilities: list[list[float]]
 
 
@@ -65,7 +65,7 @@ def _log_softmax(logits: Floats) -> Floats:
     shifted = logits.astype(np.float64) - logits.max()
     if not np.isfinite(total := np.exp(shifted).sum()):
         raise FloatingPointError("its probabilities are not numbers")
-    return np.asarray(shifted - np.log(total))
+    return np.asarray((shifted - np.log(total)).clip(-1e4))
 
 
 def reference_of(model: Scorer, *, stepwise: bool) -> Reference:
@@ -73,10 +73,21 @@ def reference_of(model: Scorer, *, stepwise: bool) -> Reference:
     for prompt, tokens in model.sample():
         reference.append(each := Continuation(prompt, tokens, [], []))
         for own in map(_log_softmax, model.logits(prompt, tokens, stepwise=stepwise)):
-            likeliest = np.argsort(-own, kind="stable")[:_KEPT]
-            each.likeliest.append(likeliest.tolist())
-            each.log_probabilities.append(own[likeliest].clip(-1e4).tolist())
+            kept = _kept_tokens(own)
+            each.kept.append(kept)
+            each.log_probabilities.append(own[kept].tolist())
     return reference
+
+
+def _kept_tokens(log_probabilities: Floats) -> list[int]:
+    """Return the likeliest tokens, and one from each equal share of the rest's probability."""
+    order = np.argsort(-log_probabilities)
+    likeliest, rest = order[:_LIKELIEST], order[_LIKELIEST:]
+    if not len(rest):
+        return list(likeliest.tolist())
+    so_far = np.exp(log_probabilities[rest]).cumsum()
+    middles = (np.arange(_SAMPLED) + 0.5) / _SAMPLED * so_far[-1]
+    return [*likeliest.tolist(), *rest[so_far.searchsorted(middles)].tolist()]
 
 
 def add_divergence(
@@ -86,13 +97,22 @@ def add_divergence(
     divergences, agreed = [], 0
     for each in reference:
         logits = model.logits(each.prompt, each.tokens, stepwise=stepwise)
-        rows = zip(map(_log_softmax, logits), each.likeliest, each.log_probabilities, strict=True)
-        for own, likeliest, theirs in rows:
-            agreed += int(own.argmax()) == likeliest[0]
-            p, q = (_with_the_rest(np.exp(side)) for side in (theirs, own[likeliest]))
-            divergences.append(float(np.sum(p * np.log(p / q))))
+        rows = zip(map(_log_softmax, logits), each.kept, each.log_probabilities, strict=True)
+        for own, kept, theirs in rows:
+            agreed += int(own[kept[0]] == own.max())
+            divergences.append(_divergence(np.array(theirs), own[kept]))
     quality.kl_divergence = max(sum(divergences) / len(divergences), 0.0)
     quality.top1_agreement_pct = 100 * agreed / len(divergences)
+
+
+def _divergence(log_p: Floats, log_q: Floats) -> float:
+    """Return KL(p, q): exact with the rest as one token, plus an estimate of that within it."""
+    p, q = (_with_the_rest(np.exp(side[:_LIKELIEST])) for side in (log_p, log_q))
+    divergence = np.sum(p * np.log(p / q))
+    if len(log_ratios := (log_q - log_p)[_LIKELIEST:]):
+        log_mean_ratio = np.logaddexp.reduce(log_ratios) - math.log(len(log_ratios))
+        divergence += p[-1] * (log_mean_ratio - log_ratios.mean())
+    return float(divergence)
 
 
 def _with_the_rest(probabilities: Floats) -> Floats:

@@ -1,0 +1,133 @@
+"""Variants and their quality, on real models, against a direct computation."""
+
+import importlib.util
+import math
+
+import pytest
+import torch
+import transformers
+from support.models import DISTILGPT2, FLAN_T5, saved_tiny
+
+from llmprof_magic import OptionError, compare_models
+from llmprof_magic.bench.models import quality
+from llmprof_magic.bench.models.grid import Grid
+from llmprof_magic.bench.models.torch_workload import TorchWorkload
+from llmprof_magic.data.comparison import Quality
+
+pytestmark = [pytest.mark.model, pytest.mark.timeout(900)]
+BRIEF = {"repeat": 1, "warmup": 0, "max_new_tokens": 6, "prompts": ["The sea is", "Why is it so?"]}
+TEXT = "Größe matters: the cat sat on the mat, and then it left."
+
+
+def loaded(model, **variant):
+    """What a worker would hold, in this process."""
+    workload = TorchWorkload(Grid(model, BRIEF | {"variants": {"v": variant}})._jobs[0])
+    workload.load()
+    return workload
+
+
+@torch.no_grad()
+def log_probabilities(model, prompt, tokens):
+    if model.config.is_encoder_decoder:
+        logits = model(torch.tensor([prompt]), labels=torch.tensor([tokens])).logits[0]
+    else:
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return logits.double().log_softmax(-1)
+
+
+@torch.no_grad()
+def direct_bits_per_byte(model, tokenizer, text):
+    ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text).input_ids]])
+    nats = model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+    return nats / math.log(2) / len(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("name", "noise", "stepwise"),
+    [(DISTILGPT2, 0.05, False), (DISTILGPT2, 0.005, True), (FLAN_T5, 0.05, False)],
+)
+def test_divergence_and_agreement_are_those_over_the_whole_vocabulary(name, noise, stepwise):
+    first, second = loaded(name), loaded(name)
+    torch.manual_seed(0)
+    for weight in second._model.parameters():
+        weight.data *= 1 + noise * torch.randn_like(weight)
+    reference, found = quality.reference_of(first, stepwise=False), Quality()
+    quality.add_divergence(found, second, reference, stepwise=stepwise)
+    p, q = (
+        torch.cat([log_probabilities(each._model, c.prompt, c.tokens) for c in reference])
+        for each in (first, second)
+    )
+    exact = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert exact > 0.005
+    print(exact, found)
+    assert found.kl_divergence == pytest.approx(exact, rel=0.03)
+    agreed = (p.argmax(-1) == q.argmax(-1)).double().mean().item()
+    assert found.top1_agreement_pct == pytest.approx(100 * agreed)
+
+
+def test_a_long_text_is_scored_a_window_at_a_time():
+    workload, lengths = loaded(DISTILGPT2), []
+    table = workload._model.transformer.wte
+    table.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    assert 0 < quality.bits_per_byte(workload, " one" * 100, 32) < 8
+    assert lengths == [31, 31, 31, 7]
+
+
+def test_variants_are_rows_and_a_ruined_one_is_damaged():
+    variants = {
+        "as it is": {},
+        "changed": {"attention": "eager", "cache": "static", "torch_threads": 1},
+        "ruined": {"model_kwargs": {"n_layer": 2}},
+        "drafted": {"draft": DISTILGPT2, "dtype": "bf16"},
+        "broken": {"generate_kwargs": {"no_such_argument": 1}},
+    }
+    comparison = compare_models(DISTILGPT2, variants=variants, quality_text=TEXT, **BRIEF)
+    table = comparison.table
+    assert list(table.index) == list(variants)
+    assert list(table.status) == ["ok"] * 4 + ["error"]
+    assert "no_such_argument" in table.error["broken"]
+    assert list(table.dtype[:4]) == ["float32"] * 3 + ["bfloat16"]
+    assert comparison.profiles["changed"].environment["torch_threads"] == 1
+    assert table.kl_divergence["changed"] < 1e-6 < 0.5 < table.kl_divergence["ruined"]
+    assert table.top1_agreement_pct["changed"] == 100 > table.top1_agreement_pct["ruined"]
+    assert table.verdict["ruined"] == "damaged"
+    assert comparison.best != "ruined"
+    model = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2)
+    bits = direct_bits_per_byte(model, transformers.AutoTokenizer.from_pretrained(DISTILGPT2), TEXT)
+    assert table.bits_per_byte["as it is"] == pytest.approx(bits, rel=1e-4)
+    assert table.weights_bytes["as it is"] == pytest.approx(4 * model.num_parameters(), rel=0.001)
+    assert list(table.output_tokens[:4]) == [12] * 4  # Scoring is in no run.
+    assert "▸" in repr(comparison)
+
+
+def test_a_missing_library_is_a_row_that_names_it(tmp_path):
+    if importlib.util.find_spec("torchao"):
+        pytest.skip("torchao is installed.")
+    table = compare_models(tmp_path, variants={"small": {"quantize": "int8"}}).table
+    assert "pip install torchao" in table.error["small"]
+
+
+def test_rows_may_take_turns_in_several_processes(tmp_path):
+    twins = {"a": {}, "b": {}}
+    comparison = compare_models(saved_tiny(tmp_path), variants=twins, processes=2, **BRIEF)
+    assert list(comparison.table.runs) == [2, 2]
+    assert list(comparison.table.verdict) == ["baseline", "inconclusive"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"variants": ["half"]}, "maps labels to settings"),
+        ({"variants": {"a": {"dtypes": "float16"}}}, "variant 'a': There is no key 'dtypes'"),
+        ({"variants": {"a": {"quantize": "int3"}}}, "nf4, not 'int3'"),
+        ({"variants": {"a": {"torch_threads": 0}}}, "torch_threads"),
+        ({"variants": {"a": {"compile": "fast"}}}, "reduce-overhead"),
+        ({"variants": {"a": {"model_kwargs": {"a); b(": 1}}}}, "not the name of an argument"),
+        ({"quality": True, "task": "forward"}, "generate"),
+        ({"quality_text": " "}, "not empty"),
+        ({"models": "absent.gguf"}, "no file absent.gguf"),
+    ],
+)
+def test_a_wrong_variant_is_refused_before_any_process_starts(options, cause):
+    with pytest.raises(OptionError, match=cause):
+        compare_models(**{"models": DISTILGPT2} | options)

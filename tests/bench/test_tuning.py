@@ -1,0 +1,148 @@
+"""`tune`: its decisions on a made-up machine, and the whole of it on a real model."""
+
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support.loads import GIB
+from support.models import saved_tiny
+from support.recordings import generating_profile, steady
+
+from llmprof_magic import OptionError, history, tune
+from llmprof_magic.bench.models.process import Measured, Scored, failed
+from llmprof_magic.bench.models.quality import Continuation
+from llmprof_magic.bench.tuning import search
+from llmprof_magic.data.comparison import Quality, Row
+from llmprof_magic.profile import recording_of
+
+ENVIRONMENT = {"device": "cpu", "torch_threads": 2, "cpu_limit_cores": 2}
+
+
+@pytest.fixture
+def machine(monkeypatch, fake_clock):
+    """Processes that take 5 s, and whose speed is the product of their settings' gains."""
+    monkeypatch.setattr(time, "monotonic", time.perf_counter)
+
+    class Machine:
+        gains, kl, ram, started = {}, {}, {}, []
+
+        def cancel(self):
+            pass
+
+        def events(self, job):
+            self.started.append(job.name)
+            time.sleep(5)
+            rate, names = 10, job.name.split(" + ")
+            for gain in (self.gains.get(name, 1) for name in names):
+                gain = gain(self.started.count(job.name)) if callable(gain) else gain
+                if gain is None:
+                    yield failed(1, "Its process was killed.", "crashed")
+                    return
+                rate *= gain
+            ram = min(self.ram.get(name, 4 * GIB) for name in names)
+            facts = ENVIRONMENT | {"dtype": "float32", "process": str(len(self.started))}
+            recording = recording_of(generating_profile(steady(rate), ram=ram, **facts))
+            recording.started_at = "2026-01-01T00:00:00+00:00"
+            yield Measured(1, Row("", recording, code=f"# {job.name}"))
+            if job.scored:
+                kl = sum(self.kl.get(name, 0.0) for name in names)
+                reference = [Continuation([], [], [], [])] if job.is_reference else None
+                yield Scored(Quality(job.is_reference, kl, 100.0), reference)
+
+    monkeypatch.setattr(search, "JobRunner", Machine)
+    return Machine
+
+
+def tuned(**options):
+    return tune("made/up", progress=False, **options)
+
+
+def test_remedies_that_help_are_combined_and_the_winner_is_measured_again_in_turns(machine):
+    machine.gains = {"float16": 2, "bfloat16": 1.4, "int8": 3, "nf4": None, "compiled": 1.5}
+    machine.kl = {"int8": 0.9}
+    result, winner = tuned(), "float16 + compiled"
+    assert (result.best, result.code) == (winner, f"# {winner}")
+    table = result.table
+    assert table.ratio[winner] == pytest.approx(3)
+    assert table.verdict["float16 + int8"] == "damaged"
+    assert table.status["float16 + nf4"] == "crashed"
+    first = "unchanged"
+    assert machine.started[-6:] == [first, winner, winner, first, first, winner]
+    assert "confirmed" in result.note_codes
+
+
+def test_a_gain_that_was_luck_is_not_reported(machine):
+    machine.gains = {"float16": lambda time: 1.5 if time == 1 else 1}
+    result = tuned()
+    assert result.best == "unchanged"
+    assert result.table.ratio["float16"] == pytest.approx(1)
+    assert "Nothing helped" in repr(result)
+
+
+def test_a_small_budget_is_kept_and_what_was_left_out_is_named(machine):
+    machine.gains = {"float16": 2}
+    result = tuned(budget_s=40)
+    assert len(machine.started) <= 40 / 5
+    assert result.best == "float16"
+    assert "compiled" in result.notes[result.note_codes.index("remedies_untried")]
+
+
+def test_the_bounds_on_memory_and_on_quality_decide(machine):
+    machine.gains, machine.ram = {"float16": 2, "nf4": 0.4}, {"float16": 2 * GIB, "nf4": GIB}
+    machine.kl = {"nf4": 0.1}
+    assert tuned(memory_limit_bytes=1.5 * GIB).best is None
+    assert tuned(memory_limit_bytes=1.5 * GIB, max_kl=0.2).best == "float16 + nf4"
+    assert tuned(goal="ram_peak_bytes").best == "float16"
+
+
+def test_an_interrupt_keeps_the_best_so_far(machine):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    machine.gains = {"float16": 2, "int8": interrupt}
+    with pytest.raises(KeyboardInterrupt):
+        tuned()
+    assert history()[-1].best == "float16"
+    assert "unconfirmed" in history()[-1].note_codes
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"goal": "speed"}, "speed"),
+        ({"budget_s": 0}, "budget_s"),
+        ({"max_kl": -1}, "max_kl"),
+        ({"memory_limit_bytes": "8 GB"}, "memory_limit_bytes"),
+        ({"batch_sizes": [1, 2]}, "one batch size"),
+        ({"goal": "cost_per_million_tokens"}, "price_per_hour"),
+    ],
+)
+def test_a_wrong_call_is_refused(options, cause):
+    with pytest.raises(OptionError, match=cause):
+        tuned(**options)
+
+
+@pytest.mark.model
+def test_a_process_that_outlasts_the_budget_is_ended(tmp_path):
+    result = tune(saved_tiny(tmp_path), budget_s=0.5, progress=False)
+    assert result.best is None
+    assert "budget_s" in result.table.error["unchanged"]
+    assert not [c for c in psutil.Process().children() if "models.worker" in " ".join(c.cmdline())]
+
+
+@pytest.mark.model
+@pytest.mark.timeout(900)
+def test_a_real_search_gives_code_that_runs_in_a_new_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "remedies", lambda *_, **__: [{"half": {"dtype": "bfloat16"}}])
+    brief = {"repeat": 1, "max_new_tokens": 4, "progress": False}
+    result = tune(saved_tiny(tmp_path), goal="weights_bytes", budget_s=800, **brief)
+    assert result.best == "half"
+    assert result.table.ratio["half"] == pytest.approx(0.5)
+    use = (
+        "inputs = tokenizer('Hi', return_tensors='pt')\n"
+        "print(model.dtype, model.generate(**inputs, max_new_tokens=2, **generate_kwargs).shape[1])"
+    )
+    program = [sys.executable, "-c", f"{result.code}\n{use}"]
+    assert subprocess.check_output(program, text=True).split() == ["torch.bfloat16", "3"]
