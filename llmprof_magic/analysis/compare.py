@@ -116,7 +116,7 @@ class ComparisonAnalysis:
         baseline, key = self.baseline, "output_tokens_per_s"
         if not baseline or entry.row.setup_s is None or baseline.row.setup_s is None:
             return None
-        if not entry.beats(baseline, key):
+        if self.is_damaged(entry) or not entry.beats(baseline, key):
             return None
         saved_s = 1 / (baseline.metrics[key] or 1) - 1 / (entry.metrics[key] or 1)
         return round(max(entry.row.setup_s - baseline.row.setup_s, 0) / saved_s)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmprof_magic.bench.models.grid import Grid
 from llmprof_magic.bench.models.job import GridOptions
+from llmprof_magic.bench.models.names import UNCHANGED
 from llmprof_magic.cli import models, output
 from llmprof_magic.comparison import Comparison
 from llmprof_magic.data.notes import Note
@@ -41,7 +42,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def act(given: argparse.Namespace) -> int:
     options, notes = models.options_of(given)
     if given.variant:
-        options["variants"] = {"unchanged": {}} | {text: _settings(text) for text in given.variant}
+        options["variants"] = {UNCHANGED: {}} | {text: _settings(text) for text in given.variant}
     kinds = ("model", "dtypes", "batch_sizes", "variants")
     if given.file and not any(len(options.get(key, ())) > 1 for key in kinds):
         options.setdefault("repeat", 1)

@@ -9,9 +9,10 @@ import ipywidgets as widgets
 
 from llmprof_magic.bench.models.grid import Grid
 from llmprof_magic.bench.models.job import GridOptions, ModelOptions, checked_models
+from llmprof_magic.bench.models.names import UNCHANGED
 from llmprof_magic.bench.models.variants import PROMPT_LOOKUP
 from llmprof_magic.bench.prompts import read_prompts
-from llmprof_magic.bench.tuning.search import UNCHANGED, Search, TuneOptions
+from llmprof_magic.bench.tuning.search import Search, TuneOptions
 from llmprof_magic.errors import LLMProfError, OptionError
 from llmprof_magic.options import RepeatOptions, SamplingOptions, checked_count, refuse_unknown
 
@@ -49,9 +50,9 @@ class Form:
         self._prompts = options.prompts
         self._prompt = _field(widgets.Textarea, "Prompts", value="\n".join(self._prompts), rows=2)
         self._file = _field(
-            widgets.Text, "Prompt file", "390px", placeholder="a path, in their place"
+            widgets.Text, "Prompt file", "390px", placeholder="a path, in place of the prompts"
         )
-        self._column = _field(widgets.Text, "Column", "190px", placeholder="found")
+        self._column = _field(widgets.Text, "Column", "190px", placeholder="auto")
         self._limit = _field(widgets.IntText, "First", "170px", value=8)
         types = list(options.dtypes)
         self._dtypes = _boxes([*dict.fromkeys([*_DTYPES, *types])], types)

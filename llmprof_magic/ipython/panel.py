@@ -1,5 +1,7 @@
 """The workbench: a form, and the comparison that it runs in the background."""
 
+import asyncio
+import contextlib
 import threading
 import time
 import uuid
@@ -16,6 +18,7 @@ from llmprof_magic.bench.tuning.search import Search
 from llmprof_magic.comparison import Comparison, report_of
 from llmprof_magic.data.comparison import ComparisonData
 from llmprof_magic.data.units import counted
+from llmprof_magic.display.card import bundle_of
 from llmprof_magic.display.page import current_page, notebook_shell
 from llmprof_magic.display.progress import Progress, Update
 from llmprof_magic.display.widget import Link
@@ -23,7 +26,6 @@ from llmprof_magic.errors import LLMProfError, OptionError
 from llmprof_magic.ipython import collection
 from llmprof_magic.ipython.form import Form
 from llmprof_magic.render import html
-from llmprof_magic.render.text import text_of
 from llmprof_magic.results import remember
 
 # A row's process waits this long for the page to draw the card, which would slow its next runs.
@@ -63,7 +65,7 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         self._link = Link(on_poll=self._resend)
         self._resent_card = ""
         self._saved_card = {"display_id": uuid.uuid4().hex}
-        self._is_in_jupyter = False
+        self._kernel_loop: asyncio.AbstractEventLoop | None = None
         controls = widgets.HBox([self._run, self._tune, self._cancel, self._status.widget])
         super().__init__([*self._form.rows, controls, self._removal, self._card, self._link])
         self.add_class("llmprof-workbench")
@@ -78,13 +80,23 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         else:
             display(self._repr_mimebundle_(), raw=True)
         if notebook_shell() and current_page().is_jupyter:
-            self._is_in_jupyter = True
-            display(self._plain_card(), raw=True, transient=self._saved_card)
+            with contextlib.suppress(RuntimeError):  # It is being shown from another thread.
+                self._kernel_loop = asyncio.get_running_loop()
+                display(self._plain_card(), raw=True, transient=self._saved_card)
 
     def _plain_card(self) -> dict[str, str]:
-        text = text_of(report_of(self.result).card()) if self.result else ""
-        markup = html.render("workbench", card=Markup(self._card.value))
-        return {"text/html": str(markup), "text/plain": text}
+        forms = bundle_of(report_of(self.result), as_picture=False)[0] if self.result else {}
+        markup = html.render("workbench", card=Markup(forms.get("text/html", "")))
+        return {"text/html": str(markup), "text/plain": forms.get("text/plain", "")}
+
+    def _renew_plain_card(self) -> None:
+        """Draw it between cells: matplotlib's settings are global, and the user may be plotting."""
+
+        def renew() -> None:
+            display(self._plain_card(), raw=True, transient=self._saved_card, update=True)
+
+        if self._kernel_loop:
+            self._kernel_loop.call_soon_threadsafe(renew)
 
     @property
     def running(self) -> bool:
@@ -110,6 +122,7 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         if label not in [row.label for row in self._data.rows]:
             raise OptionError(f"There is no row {label!r}.")
         self._show(collection.without(self._data, label))
+        self._renew_plain_card()
 
     def close(self) -> None:
         if hasattr(self, "_work"):  # A widget whose options were refused is closed too.
@@ -168,6 +181,7 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
             outcome = faults.report("The workbench", error)
         if self.result and self._data is not earlier:
             remember(self.result)
+            self._renew_plain_card()
         self._work = None
         _running.remove(self)
         self._status.show(outcome)
@@ -178,16 +192,12 @@ class Workbench(widgets.VBox):  # type: ignore[misc]
         card = ""
         if self.result:
             report = report_of(self.result)
-            # No still picture: matplotlib's settings are global, and the user may be plotting.
             chart = html.chart(report.plots(300), None)
             card = str(html.render("card", card=report.card().shortened(), chart=chart))
         self._chosen.options = [row.label for row in data.rows]
         self._chosen.index = len(data.rows) - 1 if data.rows else None
         self._removal.layout.display = None if data.rows else "none"
-        if card != self._card.value:
-            self._card.value = card
-            if self._is_in_jupyter:
-                display(self._plain_card(), raw=True, transient=self._saved_card, update=True)
+        self._card.value = card
 
 
 def _button(title: str, action: Callable[[], None], **options: Any) -> Any:

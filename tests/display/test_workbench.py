@@ -74,17 +74,18 @@ def test_rows_accumulate_outlive_a_failure_and_a_reload_and_can_be_removed(page,
         assert column("top1_agreement_pct") == [100, 100]
         click("Tune", "The row failed: It did not finish")
         assert column("status") == ["error", "ok", "ok", "ok"]
-        panel.get_by_label("Row").select_option(index=0)
+        panel.get_by_label("Row", exact=True).select_option(index=0)
         panel.get_by_role("button", name="Remove").click()
         until(lambda: column("status") == ["ok"] * 3)
 
-        notebook.save()
+        until(lambda: "did not finish" not in str(notebook.save().cells[0].outputs))
         for kernel in (True, False):
             if not kernel:
                 lab.stop_kernels()
             lab.open(page, notebook.path, kernel=kernel)
             row = page.locator("td:visible", has_text="eager attention").first
             row.wait_for()
+        assert page.locator(".llmprof-kept img").is_visible()
         assert not page.get_by_text("Error displaying widget").is_visible()
 
 

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import json
 import secrets
-import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import uuid
 from pathlib import Path
 
 import nbformat
+import psutil
 
 from support.tools import clean_environment
 
@@ -60,8 +60,15 @@ class Lab:
         raise RuntimeError(f"JupyterLab did not start:\n{self._log.read_text()}")
 
     def __exit__(self, *_):
-        self._server.send_signal(signal.SIGTERM)
-        self._server.wait(30)
+        # A page that is connecting to a kernel which has gone can keep the server from ending.
+        kernels = psutil.Process(self._server.pid).children(recursive=True)
+        self._server.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._server.wait(8)
+        for process in (*kernels, self._server):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._server.wait()
 
     def _api(self, path, method="GET"):
         url = f"http://{self.address}/api/{path}?token={self._token}"

@@ -9,6 +9,8 @@ from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Value
 from llmprof_magic.errors import OptionError
 
+UNCHANGED = "unchanged"
+"""The label of the variant that changes nothing."""
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5")
 _HUB_PAGE = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([\w.-]+(?:/(?!tree/)[\w.-]+)?)"
@@ -64,7 +66,7 @@ def labels_of(rows: Sequence[Mapping[str, Value]]) -> list[str]:
         dtypes = {r["dtype"] for r in rows if r["dtype"] and variant in (None, r.get("variant"))}
         parts = [
             len(names) > 1 and name,
-            variant,
+            not (variant == UNCHANGED and len(dtypes) > 1) and variant,
             len(dtypes) > 1 and row["dtype"],
             len({r["batch_size"] for r in rows}) > 1 and f"batch={row['batch_size']}",
         ]

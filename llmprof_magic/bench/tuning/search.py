@@ -13,7 +13,7 @@ from llmprof_magic.analysis.recommendation import choose
 from llmprof_magic.analysis.rows import FEWEST_PROCESSES
 from llmprof_magic.bench.models.grid import NOT_SCORED, pooled, row_of
 from llmprof_magic.bench.models.job import Job, ModelOptions
-from llmprof_magic.bench.models.names import checked_model, is_gguf, title_of
+from llmprof_magic.bench.models.names import UNCHANGED, checked_model, is_gguf, title_of
 from llmprof_magic.bench.models.process import JobRunner, Measured, Scored, failed
 from llmprof_magic.bench.models.variants import Variant
 from llmprof_magic.bench.tuning.remedies import remedies
@@ -31,7 +31,6 @@ from llmprof_magic.options import (
     option,
 )
 
-UNCHANGED = "unchanged"
 _MOST_BATCHES, _MOST_PAIRS = 3, 5
 _LEAST_GAIN, _PLAIN_GAIN = 1.03, 1.2
 _MOST_RESERVED = 0.45
