@@ -79,7 +79,7 @@ def test_it_warns_where_it_cannot_tell():
 @pytest.mark.example
 @pytest.mark.model
 def test_the_documented_test_keeps_a_baseline_and_fails_once_the_code_is_slow(tmp_path):
-    page = (ROOT / "docs/comparing.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/deciding.md").read_text(encoding="utf-8")
     (source,) = re.findall(r"```python\n(# test_speed.py\n.*?)```", page, re.S)
     pretrained(DISTILGPT2)
 
@@ -94,9 +94,9 @@ def test_the_documented_test_keeps_a_baseline_and_fails_once_the_code_is_slow(tm
     def slowed(seconds):
         return source.replace("lambda: ", f"lambda: __import__('time').sleep({seconds}) or ")
 
-    assert "1 skipped" in pytest_on(slowed(1)).stdout
+    assert "1 skipped" in pytest_on(slowed(0.5)).stdout
     assert "1 passed" in pytest_on(source).stdout
-    assert re.search("RegressionError.*run_wall_s", pytest_on(slowed(4)).stdout)
+    assert re.search("RegressionError.*run_wall_s", pytest_on(slowed(3)).stdout)
 
 
 def test_cost_is_the_price_of_the_time_in_which_requests_ran(fake_clock):
