@@ -116,7 +116,8 @@ def test_engines(*arguments: str) -> None:
 
 def bench() -> None:
     peers = [overlay("peers", *PEERS), overlay("optimum", "--no-deps", "optimum-benchmark")]
-    for script in ("sampling", "token_hook", "cells", "lines_and_deep", "live_chart", "scale"):
+    scripts = ("sampling", "token_hook", "cells", "lines_and_deep", "live_chart", "scale", "load")
+    for script in scripts:
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *peers])
         must("python", f"tests/benchmarks/{script}.py")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from llmprof_magic import old_pickles
 from llmprof_magic.bench.functions import benchmark, benchmark_each
+from llmprof_magic.bench.load import load_test
 from llmprof_magic.bench.models import compare_models
 from llmprof_magic.bench.prompts import read_prompts
 from llmprof_magic.bench.tuning import tune
@@ -39,6 +40,7 @@ __all__ = [
     "compare_models",
     "history",
     "load",
+    "load_test",
     "read_prompts",
     "read_trace",
     "recover",

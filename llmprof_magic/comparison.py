@@ -21,6 +21,7 @@ from llmprof_magic.errors import OptionError, RegressionError
 from llmprof_magic.options import as_list, checked_amount
 from llmprof_magic.profile import Profile, recording_of
 from llmprof_magic.render import formats
+from llmprof_magic.render.capacity_report import CapacityReport
 from llmprof_magic.render.comparison_report import ComparisonReport
 from llmprof_magic.render.report import Report
 from llmprof_magic.render.text import text_of
@@ -45,7 +46,8 @@ class Comparison:
         return ComparisonAnalysis(self._data)
 
     def _report(self) -> ComparisonReport:
-        return ComparisonReport(self._analysis)
+        curve = self._analysis.load_curve
+        return CapacityReport(self._analysis, curve) if curve else ComparisonReport(self._analysis)
 
     @cached_property
     def _profiles(self) -> dict[str, Profile]:
@@ -82,6 +84,12 @@ class Comparison:
         """Python that sets up the model of `best`, after `tune` or `compare_models`."""
         entry = recommend(self._analysis).entry
         return entry.row.code if entry else None
+
+    @property
+    def capacity(self) -> float | None:
+        """Of rows under load, the most requests a second at which 95% met the limits."""
+        curve = self._analysis.load_curve
+        return curve.capacity if curve else None
 
     @property
     def requests(self) -> pd.DataFrame:

@@ -12,6 +12,8 @@ from typing import Any, NoReturn, TypeVar
 
 import psutil
 
+from llmprof_magic.data.traffic import SLO_KEYS
+from llmprof_magic.data.units import listed
 from llmprof_magic.errors import OptionError
 
 MAX_RUNS = 100_000
@@ -203,6 +205,24 @@ def _tags(tags: object) -> dict[str, Any]:
     return plain
 
 
+def _slo(slo: object) -> dict[str, float]:
+    """Check a mapping, or the KEY=LIMIT words of a flag."""
+    if not isinstance(slo, Mapping):
+        words = [part for word in as_list(slo or ()) for part in str(word).split(",")]
+        slo = {key: number_or_name(limit) for key, _, limit in (w.partition("=") for w in words)}
+    for key in slo:
+        if key not in SLO_KEYS:
+            raise OptionError(f"A limit is on {listed([*SLO_KEYS], 'or')}, not on {key!r:.40}.")
+    return {key: checked_amount(f"The limit on {key}, in seconds,", slo[key]) for key in slo}
+
+
+def number_or_name(word: str) -> float | str:
+    """Parse a flag's value that the magic may take from a swept variable."""
+    if re.fullmatch(r"-?\d{1,9}", word):
+        return int(word)
+    return float(word) if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", word) else word
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(Options):
     """What to measure, and how often."""
@@ -252,6 +272,13 @@ class SamplingOptions(Options):
         "--tag KEY=VALUE",
         many=True,
     )
+    slo: Mapping[str, float] | None = option(
+        None,
+        _slo,
+        "A limit in seconds on ttft_s, tpot_s or latency_s, or several. It gives the goodput.",
+        "--slo KEY=LIMIT",
+        many=True,
+    )
     keep_text: bool = option(
         True, bool, "Keep no generated tokens and no code. Prompts are never kept.", "--no-text"
     )
@@ -274,11 +301,6 @@ def _duration(duration: object) -> float | None:
     if duration is not None and not 0 < _as_float(duration) < math.inf:
         raise OptionError(f"The duration must be above 0 seconds, not {duration!r}.")
     return None if duration is None else _as_float(duration)
-
-
-def _number_or_name(word: str) -> int | str:
-    """Parse a flag's value that the magic may take from a swept variable."""
-    return int(word) if re.fullmatch(r"-?\d{1,9}", word) else word
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -305,7 +327,7 @@ class RepeatOptions(Options):
         lambda count: checked_count("threads", count, 1, 1024),
         "Run on this many threads at once. A run ends when all have returned.",
         "--threads N",
-        _number_or_name,
+        number_or_name,
     )
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from llmprof_magic.analysis.capacity import LoadCurve
 from llmprof_magic.analysis.rows import LOAD_KEYS, RowAnalysis
 from llmprof_magic.analysis.statistics import Estimate
 from llmprof_magic.data.comparison import ComparisonData
@@ -33,7 +34,9 @@ class ComparisonAnalysis:
         self.entries = [RowAnalysis(row, self.metrics) for row in data.rows]
         self.measured = [entry for entry in self.entries if entry.measured]
         self.has_tokens = self.all_have("output_tokens_per_s")
-        self.metric = data.metric or ("output_tokens_per_s" if self.has_tokens else "run_wall_s")
+        self.load_curve = LoadCurve.of(self.entries)
+        untokened = "requests_per_s" if self.all_have("in_flight_peak") else "run_wall_s"
+        self.metric = data.metric or ("output_tokens_per_s" if self.has_tokens else untokened)
         self.baseline = next((e for e in self.measured if e.values(self.metric)), None)
 
     def all_have(self, key: str) -> bool:

@@ -24,6 +24,9 @@ _NOT_REPEATED = ("cold_run", "counted_in_chunks", "traced", "drawn_while_busy")
 
 def comparison_notes(analysis: ComparisonAnalysis) -> list[Note]:
     rows = analysis.measured
+    if curve := analysis.load_curve:  # Its rows differ in their work on purpose.
+        first = [*analysis.data.coded_notes, *_failures(analysis), *_hardware(rows)]
+        return [*first, *curve.notes(), *_own_notes(analysis)]
     return [
         *analysis.data.coded_notes,
         *_failures(analysis),

@@ -8,7 +8,8 @@ from llmprof_magic.analysis.memory import memory_unknowns
 from llmprof_magic.analysis.repeats import run_caveats
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.series import stalls
-from llmprof_magic.analysis.tokens import FEWEST_FOR_TAILS
+from llmprof_magic.analysis.tokens import FEWEST, FEWEST_FOR_TAILS
+from llmprof_magic.analysis.traffic import LoadedTokens
 from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S, QUANTITIES
 from llmprof_magic.data.inference import OPENAI
 from llmprof_magic.data.notes import Note
@@ -59,6 +60,8 @@ def caveats(analysis: Analysis) -> list[Note]:
     return [
         *analysis.recording.coded_notes,
         *run_caveats(analysis),
+        *(analysis.tokens.caveats() if isinstance(analysis.tokens, LoadedTokens) else ()),
+        *analysis.attainment.caveats(),
         *_unseen_engines(analysis.recording),
         *_token_caveats(analysis),
         *_output_caveats(analysis),
@@ -87,7 +90,11 @@ def _unseen_engines(recording: Recording) -> Iterator[Note]:
 
 def _token_caveats(analysis: Analysis) -> Iterator[Note]:
     tokens, models = analysis.tokens, analysis.recording.models
-    if cut := Counter(row.call.status for row in tokens.requests if row.call.status != "ok"):
+    # A load has notes of its own on the executions that failed.
+    rows = (
+        r for r in tokens.requests if not r.execution or r.outcome not in ("error", "timed out")
+    )
+    if cut := Counter(row.status for row in rows if row.status != "ok"):
         what = listed([f"{counted(n, 'request')} {_UNFINISHED[end]}" for end, n in cut.items()])
         rest = "left out of TTFT, TPOT and latency" if tokens.finished else "there is no latency"
         yield Note("requests_unfinished", f"{what}: tokens so far are counted, but {rest}.")
@@ -258,6 +265,11 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
         if summary["latency_p95_s"] is None:
             message = f"The tails of TTFT and latency need {FEWEST_FOR_TAILS} finished requests."
             yield Note("no_latency_p95_s", message)
+        elif summary["latency_p99_s"] is None:
+            message = f"A 99th percentile needs {FEWEST[99]} finished requests."
+            yield Note("no_latency_p99_s", message)
+        if not analysis.recording.slo:
+            yield Note("no_goodput_per_s", "Goodput needs limits, from --slo.")
     if summary["requests"] and summary["cost_per_million_tokens"] is None:
         message = "A cost needs --price-per-hour, and output that is counted in tokens."
         yield Note("no_cost_per_million_tokens", message)

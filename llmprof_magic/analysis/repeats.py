@@ -35,8 +35,11 @@ def run_rows(analysis: Analysis) -> list[Metrics]:
     for number, run in enumerate(runs):
         row: Metrics = dict.fromkeys(RUN_KEYS)
         row |= {key: hardware[number][key] for key in _HARDWARE_KEYS}
-        if calls[number] or passes[number]:
-            row |= analysis.token_metrics(Tokens(calls[number], passes[number]))
+        if recording.traffic:
+            row |= {key: analysis.summary[key] for key in TOKEN_KEYS}
+        elif calls[number] or passes[number]:
+            metrics = analysis.token_metrics(Tokens(calls[number], passes[number]))
+            row |= {key: metrics.get(key) for key in TOKEN_KEYS}
         row["load_s"] = covered_s(loads[number]) or None
         rows.append(row | {"start_s": run.start_s, "wall_s": run.duration_s})
     return rows

@@ -32,7 +32,7 @@ class RowAnalysis:
         self.label = row.label
         self.recording = recording = row.recording
         self.analysis = Analysis(recording)
-        stopped = recording.status == "interrupted" and bool(recording.runs)
+        stopped = recording.status == "interrupted" and bool(recording.runs or recording.executions)
         self.measured = bool(self.analysis.runs) and (recording.status == "ok" or stopped)
 
     @cached_property

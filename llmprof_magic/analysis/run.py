@@ -11,7 +11,10 @@ from llmprof_magic.analysis.gpu import GpuReadings, GpuTotals
 from llmprof_magic.analysis.gpu_steps import step_metrics
 from llmprof_magic.analysis.intervals import Columns, Interval, Intervals, covered_s, phases_of
 from llmprof_magic.analysis.series import Series
+from llmprof_magic.analysis.slo import Attainment
 from llmprof_magic.analysis.tokens import Tokens, total
+from llmprof_magic.analysis.traffic import LoadedTokens
+from llmprof_magic.data.inference import BODY
 from llmprof_magic.data.metrics import HARDWARE_KEYS, METRICS, Metrics
 from llmprof_magic.data.recording import Recording, Run
 
@@ -32,6 +35,8 @@ REQUEST_KEYS = (
     "span",
     "cached_tokens",
     "reasoning_tokens",
+    "dispatch_delay_s",
+    "execution",
 )
 _AGGREGATE = {"peak": Series.peaks, "mean": Series.means, "increase": Series.increases}
 
@@ -47,7 +52,12 @@ class Analysis:
         self.used_gpus = [gpu for gpu in self.gpus if gpu.used] or self.gpus
         """The GPUs that our processes used, where that is known, else all."""
         self.gpu_totals = GpuTotals(self.used_gpus)
-        self.tokens = Tokens(recording.calls, recording.passes)
+        self.tokens = (
+            LoadedTokens(recording, recording.traffic)
+            if recording.traffic
+            else Tokens(recording.calls, recording.passes)
+        )
+        self.attainment = Attainment(self.tokens, recording.slo)
         whole = [Run(0.0, recording.wall_s, recording.counters.cpu_s)]
         self.runs = whole if recording.runs is None else recording.runs
         self._run_ends_s = [run.end_s for run in self.runs]
@@ -117,6 +127,7 @@ class Analysis:
             "overhead_cpu_s": recording.counters.overhead_cpu_s,
             **self._over_the_run,
             **self.token_metrics(self.tokens),
+            **self.attainment.metrics,
             **step_metrics(recording),
             "load_s": load_s or None,
         }
@@ -172,23 +183,26 @@ class Analysis:
         return [
             {
                 "run": self.run_at(call.start_s),
-                "call": numbers[id(call)],
-                "model": models[call.model].name,
-                "status": call.status,
-                "start_s": call.start_s,
+                "call": numbers.get(id(call)),
+                "model": None if call.engine == BODY else models[call.model].name,
+                "status": row.status,
+                "start_s": row.start_s,
                 "prompt_tokens": request.prompt_tokens,
                 "output_tokens": request.output_tokens if call.counted_as else None,
                 "counted_as": call.counted_as,
-                "ttft_s": ttft_s,
-                "tpot_s": tpot_s,
-                "latency_s": latency_s if call.status == "ok" else None,
+                "ttft_s": row.ttft_s,
+                "tpot_s": row.tpot_s,
+                "latency_s": row.latency_s if row.status == "ok" else None,
                 "method": call.method,
                 "engine": call.engine.name,
-                "span": next((spans[n].name for n in reversed(self._spans_of[id(call)])), None),
+                "span": next((spans[n].name for n in self._spans_of.get(id(call), [])[-1:]), None),
                 "cached_tokens": request.cached_tokens,
                 "reasoning_tokens": request.reasoning_tokens,
+                "dispatch_delay_s": row.execution and row.execution.delay_s,
+                "execution": row.execution and row.execution.number,
             }
-            for call, request, ttft_s, tpot_s, latency_s in tokens.requests
+            for row in tokens.requests
+            for call, request in [row[:2]]
         ]
 
     @cached_property

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,11 @@ from llmprof_magic.analysis.intervals import Interval, covered_s, union
 from llmprof_magic.data.inference import LOOP, UNCOUNTED, Call, Passes, Request
 from llmprof_magic.data.metrics import Metrics
 from llmprof_magic.data.track import Floats
+from llmprof_magic.data.traffic import SLO_KEYS, Execution
 
 FEWEST_FOR_TAILS = 20
+# The requests that each percentile needs.
+FEWEST = {50: 1, 95: FEWEST_FOR_TAILS, 99: 100}
 
 
 class TimedRequest(NamedTuple):
@@ -23,6 +27,18 @@ class TimedRequest(NamedTuple):
     ttft_s: float | None = None
     tpot_s: float | None = None
     latency_s: float | None = None
+    execution: Execution | None = None
+    """Under load, that of the body which made it. Its times run from this one's start."""
+    outcome: str | None = None
+    """Its status, where that is its execution's and not its call's."""
+
+    @property
+    def status(self) -> str:
+        return self.outcome or self.call.status
+
+    @property
+    def start_s(self) -> float:
+        return (self.execution or self.call).start_s
 
 
 def timed(call: Call, request: Request) -> TimedRequest:
@@ -79,6 +95,11 @@ def _percentile(values: Iterable[float | None], share: float, fewest: int = 1) -
     return float(np.percentile(known, share)) if len(known) >= fewest else None
 
 
+def tail_key(key: str, share: int) -> str:
+    """Return the summary's key for a percentile of a request's figure."""
+    return key if share == 50 else f"{key.removesuffix('_s')}_p{share}_s"
+
+
 def _rate(count: int | None, seconds: float) -> float | None:
     return count / seconds if count and seconds > 0 else None
 
@@ -86,9 +107,10 @@ def _rate(count: int | None, seconds: float) -> float | None:
 def outside_loops(calls: Sequence[Call], passes: Sequence[Passes]) -> list[Passes]:
     """Return the forward passes that are not the steps of a hand-written loop."""
     found = []
+    loops = sorted((call for call in calls if call.engine == LOOP), key=lambda call: call.start_s)
     for each in passes:
         first = 0
-        for call in sorted((c for c in calls if c.engine == LOOP), key=lambda call: call.start_s):
+        for call in loops:
             start = bisect.bisect_left(each.start_s, call.start_s - 1e-6, first)
             if call.model == each.model and start < len(each.start_s):
                 found.append(each.part(slice(first, start)))
@@ -106,15 +128,18 @@ class Tokens:
         self.calls = calls
         self.passes = passes
         self.requests = [timed(call, request) for call in calls for request in call.requests]
-        self.finished = [row for row in self.requests if row.call.status == "ok"]
         self.bare_passes = outside_loops(calls, passes)
         self.busy = union(Interval(c.start_s, c.start_s + c.duration_s) for c in calls)
         """The intervals in which at least one request was running."""
 
     @cached_property
+    def finished(self) -> list[TimedRequest]:
+        return [row for row in self.requests if row.status == "ok"]
+
+    @cached_property
     def metrics(self) -> Metrics:
         forward_calls = sum(len(passes.tokens) for passes in self.passes)
-        if not self.calls and not forward_calls:
+        if not self.requests and not forward_calls:
             return {}
         timed = [passes for passes in self.passes if passes.timing != "launch"]
         untraced_s = [d for p in timed for d in p.duration_s[p.traced :]]
@@ -123,7 +148,7 @@ class Tokens:
             "requests": len(self.requests),
             "forward_calls": forward_calls,
             "forward_latency_s": _percentile(durations_s, 50),
-            **(self._request_metrics() if self.calls else {}),
+            **(self._request_metrics() if self.requests else {}),
         }
 
     def _request_metrics(self) -> Metrics:
@@ -141,7 +166,7 @@ class Tokens:
         answered = [
             row
             for row in self.requests
-            if row.call.status == "ok" or (row.call.status == "retried" and row.call.is_served)
+            if row.status == "ok" or (row.status == "retried" and row.call.is_served)
         ]
         output_tokens = sum(row.request.output_tokens for row in self.requests)
         prompts = [
@@ -158,8 +183,11 @@ class Tokens:
             "ttft_s": _percentile((row.ttft_s for row in untraced), 50),
             "tpot_s": _percentile((row.tpot_s for row in paced), 50),
             "latency_s": _percentile((row.latency_s for row in whole), 50),
-            "ttft_p95_s": _percentile((row.ttft_s for row in whole), 95, FEWEST_FOR_TAILS),
-            "latency_p95_s": _percentile((row.latency_s for row in whole), 95, FEWEST_FOR_TAILS),
+            **{
+                tail_key(key, share): _percentile(map(attrgetter(key), whole), share, FEWEST[share])
+                for key in SLO_KEYS
+                for share in (95, 99)
+            },
             "prefill_tokens_per_s": _rate(total(map(prefilled, read)), prefill_s),
             "itl_p50_s": float(np.median(gaps)) if len(gaps) else None,
             "itl_p95_s": float(np.percentile(gaps, 95)) if len(gaps) else None,

@@ -6,7 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 
-_LONGEST_WAIT_S = 5.0
+LONGEST_WAIT_S = 5.0
+
+
+def interrupt(thread: int) -> None:
+    """Raise `KeyboardInterrupt` in a thread, as soon as it runs Python."""
+    error = ctypes.py_object(KeyboardInterrupt)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
 
 
 class WorkerPool:
@@ -58,8 +64,7 @@ class WorkerPool:
         """End the threads. An interrupt reaches only the main one, so busy ones get their own."""
         self._start.abort()
         for ident in list(self._busy):
-            interrupt = ctypes.py_object(KeyboardInterrupt)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), interrupt)
-        deadline = time.monotonic() + _LONGEST_WAIT_S
+            interrupt(ident)
+        deadline = time.monotonic() + LONGEST_WAIT_S
         while self._threads:
             self._threads.pop().join(max(deadline - time.monotonic(), 0))

@@ -20,7 +20,7 @@ from llmprof_magic.options import MAX_RUNS, RepeatOptions, SamplingOptions
 _blocks_when_collected = 0
 
 
-def _collect_if_due() -> None:
+def collect_if_due() -> None:
     """Collect garbage now, if the heap has grown so that Python may soon do it in a timed run.
 
     Python waits for a growth of a quarter. Doing it before every block would cost 0.1 s each.
@@ -66,7 +66,7 @@ class Trial:
             with interrupts.deferred():
                 self._pool.open()
         if not warmup:
-            _collect_if_due()
+            collect_if_due()
         before_s = self.measured_s
         # Only the first measured block is traced. Warm-ups are not what the lines describe.
         deep = self.sampling.deep and not (warmup or self._blocks)

@@ -5,26 +5,43 @@ The account is shared, so a profile also leaves out the cost of profiles nested 
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-# Each thread writes only its own entry, so there is no lock for a fork to inherit.
-_spent_s: dict[int, float] = {}
+_total_s = 0.0
+
+
+class _Thread(threading.local):
+    depth = 0
+    """How many `charged` blocks it is in."""
+    since_s = 0.0
+
+
+_thread = _Thread()
 
 
 def total_s() -> float:
-    return sum(_spent_s.values())
+    return _total_s
 
 
-@contextmanager
-def charged() -> Iterator[None]:
+def _charge() -> None:
+    """Add this thread's CPU time since its last entry to the account."""
+    global _total_s
+    now_s = time.thread_time()
+    spent_s, _thread.since_s = now_s - _thread.since_s, now_s
+    _total_s += spent_s
+
+
+class charged:
     """Count this thread's CPU time in the block as overhead, once even where such blocks nest."""
-    thread = threading.get_ident()
-    before_s, start = _spent_s.get(thread, 0.0), time.thread_time()
-    try:
-        yield
-    finally:
-        _spent_s[thread] = before_s + time.thread_time() - start
+
+    def __enter__(self) -> None:
+        if not _thread.depth:
+            _thread.since_s = time.thread_time()
+        _thread.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        _thread.depth -= 1
+        _charge()
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
@@ -58,8 +75,7 @@ class StopSignal:
 
 def run_periodically(stop: StopSignal, first_s: float, task: Callable[[], float]) -> None:
     """Call `task` after `first_s`, then after as many seconds as it returns, all as overhead."""
-    thread = threading.get_ident()
-    earlier_s = _spent_s.get(thread, 0.0) - time.thread_time()
+    _thread.depth, _thread.since_s = 1, time.thread_time()
     wait_s, due = first_s, time.monotonic() + first_s
     while not stop.wait(wait_s):
         interval_s = task()
@@ -68,4 +84,4 @@ def run_periodically(stop: StopSignal, first_s: float, task: Callable[[], float]
         if due - now < interval_s / 2:  # After a delay, do not catch up in a burst.
             due = now + interval_s
         wait_s = due - now
-        _spent_s[thread] = earlier_s + time.thread_time()
+        _charge()

@@ -13,7 +13,9 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from llmprof_magic import faults
+from llmprof_magic.collect import overhead
 from llmprof_magic.collect.collector import Collector, Context
+from llmprof_magic.collect.executions import current_execution
 from llmprof_magic.collect.passes import PassLog
 from llmprof_magic.collect.window import Window
 from llmprof_magic.data.inference import Call, Counters, Timing
@@ -22,8 +24,8 @@ from llmprof_magic.data.recording import Measurements, Span, SpanKind
 from llmprof_magic.errors import OptionError
 
 _span_numbers = itertools.count()
-# The spans that this thread or task is in, outermost first.
-_entered: ContextVar[tuple[Window, ...]] = ContextVar("llmprof_spans", default=())
+# The innermost span that this thread or task is in.
+_innermost: ContextVar[_Entered | None] = ContextVar("llmprof_spans", default=None)
 _running: list[EventRecorder] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_running.clear)
@@ -57,7 +59,21 @@ class _OpenSpan(NamedTuple):
     name: str
     kind: SpanKind
     number: int
-    thread: int
+
+
+class _Entered(NamedTuple):
+    """A `span` in every running profile. It has none once it has been left."""
+
+    windows: dict[EventRecorder, Window]
+    outer: _Entered | None
+
+
+class _Place(NamedTuple):
+    """Where a call began."""
+
+    model: int
+    spans: list[int]
+    execution: int | None
 
 
 class EventRecorder(Collector):
@@ -71,7 +87,9 @@ class EventRecorder(Collector):
         self._heaviest: dict[str, tuple[bool, dict[str, int]]] = {}
         self._thread = threading.get_ident()
         self._open_spans: dict[Window, _OpenSpan] = {}
-        self._open_calls: dict[OpenCall, tuple[int, list[int]]] = {}
+        self._own_spans: dict[Window, int] = {}
+        """The numbers of those that are open on the cell's thread."""
+        self._open_calls: dict[OpenCall, _Place] = {}
         self._pass_logs: dict[tuple[Model, Timing, int], PassLog] = {}
 
     def start(self, origin: float) -> None:
@@ -82,12 +100,15 @@ class EventRecorder(Collector):
         self.context.mark_edge()
         window = Window(self.context.gauges)
         self._mark_queue(window.start)
-        self._open_spans[window] = _OpenSpan(name, kind, next(_span_numbers), threading.get_ident())
+        opened = self._open_spans[window] = _OpenSpan(name, kind, next(_span_numbers))
+        if threading.get_ident() == self._thread:
+            self._own_spans[window] = opened.number
         return window
 
     def close_span(self, window: Window) -> None:
         if opened := self._open_spans.pop(window, None):
-            (name, kind, number, _), (duration_s, counters) = opened, window.close()
+            (name, kind, number), (duration_s, counters) = opened, window.so_far()
+            self._own_spans.pop(window, None)
             start_s = window.start - self.origin
             self._mark_queue(window.start + duration_s)
             self.data.spans.append(Span(name, start_s, duration_s, counters, kind, number))
@@ -116,36 +137,37 @@ class EventRecorder(Collector):
 
     def spans_here(self) -> list[int]:
         """Return the spans around the caller. A worker with none is in the cell's thread's."""
-        spans = [found for window in _entered.get() if (found := self._open_spans.get(window))]
-        if not spans and threading.get_ident() != self._thread:
-            spans = [
-                each for each in list(self._open_spans.values()) if each.thread == self._thread
-            ]
-        return [each.number for each in spans]
+        numbers, entered = [], _innermost.get()
+        while entered:
+            if (window := entered.windows.get(self)) and (found := self._open_spans.get(window)):
+                numbers.append(found.number)
+            entered = entered.outer
+        if not numbers and threading.get_ident() != self._thread:
+            return list(self._own_spans.values())
+        return numbers[::-1]
 
     def open_call(self, source: OpenCall, spans: list[int] | None = None) -> None:
         around = self.spans_here() if spans is None else spans
-        self._open_calls[source] = self.model_index(source.model), around
+        model = self.model_index(source.model)
+        self._open_calls[source] = _Place(model, around, current_execution.get())
 
     def close_call(self, source: OpenCall, call: Call | None) -> Call | None:
         """Keep a call that has ended, and return this recording's copy of it."""
         opened = self._open_calls.pop(source, None)
         if not (call and opened):
             return None
-        self.data.calls.append(kept := self._own_copy(call, *opened))
+        self.data.calls.append(kept := self._own_copy(call, opened))
         return kept
 
     def current_line(self) -> int | None:
         return (self.context.program.current_line() or None) if self.context.program else None
 
-    def _own_copy(self, call: Call, model: int, spans: list[int]) -> Call:
+    def _own_copy(self, call: Call, place: _Place) -> Call:
         requests = call.requests
         if not self.context.options.keep_text:
             requests = [replace(request, token_ids=None) for request in requests]
         start_s, line = call.start_s - self.origin, call.line or self.current_line()
-        return replace(
-            call, start_s=start_s, model=model, requests=requests, line=line, spans=spans
-        )
+        return replace(call, start_s=start_s, requests=requests, line=line, **place._asdict())
 
     def pass_log(self, model: Model, timing: Timing) -> PassLog:
         key = (model, timing, threading.get_ident())
@@ -167,10 +189,10 @@ class EventRecorder(Collector):
                 kind,
                 number,
             )
-            for window, (name, kind, number, _) in list(self._open_spans.items())
+            for window, (name, kind, number) in list(self._open_spans.items())
         ]
         calls = [
-            self._own_copy(call, *opened)
+            self._own_copy(call, opened)
             for source, opened in list(self._open_calls.items())
             if (call := source.so_far(final=False))
         ]
@@ -218,17 +240,24 @@ class span(contextlib.ContextDecorator):
         if not isinstance(name, str):
             raise OptionError(f"A span's name must be text, not {name!r}.")
         self.name = name
-        self._entered: list[list[tuple[EventRecorder, Window]]] = []
+        self._entered: list[_Entered] = []
 
     def _recreate_cm(self) -> span:
         return span(self.name)  # A decorated function may run on several threads at once.
 
     def __enter__(self) -> None:
-        opened = [(recorder, recorder.open_span(self.name)) for recorder in running()]
-        self._entered.append(opened)
-        _entered.set((*_entered.get(), *(window for _, window in opened)))
+        with overhead.charged():
+            windows = {recorder: recorder.open_span(self.name) for recorder in running()}
+            self._entered.append(entered := _Entered(windows, _innermost.get()))
+            _innermost.set(entered)
 
     def __exit__(self, *_: object) -> None:
-        for recorder, window in self._entered.pop():
-            recorder.close_span(window)
-            _entered.set(tuple(each for each in _entered.get() if each is not window))
+        with overhead.charged():
+            windows = self._entered.pop().windows
+            while windows:
+                recorder, window = windows.popitem()
+                recorder.close_span(window)
+            innermost = _innermost.get()
+            while innermost and not innermost.windows:  # They may be left in any order.
+                innermost = innermost.outer
+            _innermost.set(innermost)

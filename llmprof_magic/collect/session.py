@@ -14,7 +14,9 @@ from llmprof_magic.collect import interrupts, overhead, torch_cuda
 from llmprof_magic.collect.collector import Collector, Context
 from llmprof_magic.collect.engines import EngineHooks
 from llmprof_magic.collect.environment import describe_environment
+from llmprof_magic.collect.executions import ExecutionLog
 from llmprof_magic.collect.limits import find_limits
+from llmprof_magic.collect.peaks import RAM
 from llmprof_magic.collect.program import Program
 from llmprof_magic.collect.queue_clock import QueueClock
 from llmprof_magic.collect.recorder import EventRecorder
@@ -22,7 +24,7 @@ from llmprof_magic.collect.sampler import samplers_for
 from llmprof_magic.collect.tracers.deep import DeepTracer
 from llmprof_magic.collect.tracers.lines import LineTracer
 from llmprof_magic.collect.tracers.pauses import CompileTracer, GcTracer
-from llmprof_magic.collect.window import RAM, Gauges, Window
+from llmprof_magic.collect.window import Gauges, Window
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.journal import Journal
 from llmprof_magic.data.recording import Measurements, Recording, Run, Snapshot
@@ -67,7 +69,8 @@ class Session:
         self._context = context
         self._journal, self._warmup = journal, warmup
         self._on_open, self._on_stop = on_open, on_stop
-        self._collectors = [kind(context) for kind in COLLECTORS]
+        self.executions = ExecutionLog(context)
+        self._collectors = [self.executions, *(kind(context) for kind in COLLECTORS)]
         self._collectors += samplers_for(context)
         self._threads: list[threading.Thread] = []
         self._runs: list[Run] | None = [] if repeats else None
@@ -193,6 +196,7 @@ class Session:
             cpu_watts=options.cpu_watts,
             price_per_hour=options.price_per_hour,
             tags=dict(options.tags or {}),
+            slo=dict(options.slo or {}),
             **vars(data),
         )
 
@@ -235,13 +239,13 @@ class Session:
         finally:
             assert self._window
             self._context.stopping.set()
-            measured = self._window.close()
+            measured = self._window.so_far()
             # Even a second interrupt leaves a recording, of what has been gathered by then.
             with overhead.charged(), contextlib.ExitStack() as stack:
                 stack.callback(finish)
                 stack.callback(self._release)
                 self._tell_each(lambda each: gathered.update({each: each.stop(measured[0])}))
-                self._note_inexact_peaks(self._window.peaks.hidden)
+                self._note_inexact_peaks({*self._window.peaks.hidden})
 
     def _note_inexact_peaks(self, hidden: set[str]) -> None:
         note, reset = self._data.note, self._context.options.reset_peaks

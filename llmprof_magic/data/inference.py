@@ -51,6 +51,8 @@ class Engine:
 TRANSFORMERS = Engine("transformers", sees_steps=True, sees_sizes=True)
 LOOP = Engine("hand-written loop", sees_steps=True, sees_sizes=True)
 OPENAI, STREAM = Engine("openai"), Engine("stream")
+BODY = Engine("body")
+"""Stands in where an execution under load called no engine that is followed."""
 _UNNAMED = Engine("")
 
 
@@ -118,10 +120,16 @@ class Call:
     """Whether the prefill scored every position, and not just the last."""
     keeps: list[str] = field(default_factory=list)
     """What it kept of every step beside the tokens, such as "scores"."""
+    execution: int | None = None
+    """Under load, the number of the execution that made it."""
 
     def __post_init__(self) -> None:
         if not self.engine.name:  # An older file, when the origin told the engine.
             self.engine = {"process": TRANSFORMERS, "stream": STREAM}.get(self.origin, OPENAI)
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
 
     @property
     def is_served(self) -> bool:

@@ -22,6 +22,7 @@ import platformdirs
 
 from llmprof_magic import faults
 from llmprof_magic.data import storage
+from llmprof_magic.data.open_calls import OpenCalls
 from llmprof_magic.data.recording import Snapshot
 
 _FIRST_WRITE_S, _WRITE_EVERY_S = 1.0, 1.75
@@ -42,6 +43,7 @@ class _Part:
     position: dict[str, int]
     written: dict[object, int] = field(default_factory=dict)
     """How many items of each list, track and set of passes are in the file."""
+    open_calls: OpenCalls = field(default_factory=OpenCalls)
     ended: bool = False
 
     def end(self) -> None:
@@ -62,6 +64,9 @@ class _Part:
             items = finished.get(name, [])
             rows = unwritten(name, len(items))
             starts[name], gained[name] = rows.start, items[rows] + gained.get(name, [])
+        first_open = len(gained["calls"]) - len(unfinished.calls)
+        open_calls = OpenCalls(unfinished.calls, first_open)
+        gained["calls"][first_open:], links = open_calls.shortened(self.open_calls)
         fields = vars(recording.with_timelines(gained)) | {
             "label": recording.label.encode(errors="replace").decode(),
             "source": recording.source[unwritten("source", len(recording.source))],
@@ -75,9 +80,10 @@ class _Part:
             ],
         }
         document = storage.header("profile") | {"recording": fields}
-        line = _ENCODER.encode({**self.position, **starts, "gained": document}) + b"\n"
+        line = _ENCODER.encode({**self.position, **starts, "links": links, "gained": document})
         self.written |= written  # Only now, so that what a fault kept out is in the next line.
-        return line
+        self.open_calls = open_calls
+        return line + b"\n"
 
 
 class Journal:

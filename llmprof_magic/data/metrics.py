@@ -63,6 +63,17 @@ METRICS = {
         Metric("overhead_cpu_s", "Profiler's own CPU time", "lower"),
         Metric("gpu_busy_pct", "GPU busy in a step", "higher"),
         Metric("kernels_per_step", "Kernels per step", "lower"),
+        Metric("tpot_p95_s", "TPOT, 95th percentile", "lower"),
+        Metric("ttft_p99_s", "TTFT, 99th percentile", "lower"),
+        Metric("tpot_p99_s", "TPOT, 99th percentile", "lower"),
+        Metric("latency_p99_s", "Latency, 99th percentile", "lower"),
+        Metric("slo_met_pct", "Within the limits", "higher"),
+        Metric("slo_met_low_pct", "Within the limits, at least"),
+        Metric("slo_met_high_pct", "Within the limits, at most"),
+        Metric("goodput_per_s", "Goodput", "higher"),
+        Metric("failed_pct", "Failed", "lower"),
+        Metric("in_flight_peak", "Most in flight"),
+        Metric("dispatch_delay_p99_s", "Dispatch delay, 99th percentile"),
     )
 }
 

@@ -20,11 +20,12 @@ from llmprof_magic.data.model_info import Calibration, Model
 from llmprof_magic.data.notes import Noted
 from llmprof_magic.data.traces import Trace
 from llmprof_magic.data.track import Floats, Track
+from llmprof_magic.data.traffic import SLO_KEYS, Execution, Traffic
 
 Status = Literal["ok", "error", "interrupted", "crashed"]
 SpanKind = Literal["user", "load"]
 Value = bool | int | float | str | None
-_TIMELINES = ("spans", "calls", "visits", "traces")
+_TIMELINES = ("spans", "calls", "visits", "traces", "executions")
 
 
 @dataclass
@@ -104,6 +105,8 @@ class Measurements(Noted):
     source: list[SourceLine] = field(default_factory=list)
     visits: list[Visit] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
+    traffic: Traffic | None = None
+    executions: list[Execution] = field(default_factory=list)
     events: dict[str, list[Event]] = field(default_factory=dict)
     """Tracers' events, by their kind. One collector owns a kind, and only appends to it."""
     models: list[Model] = field(default_factory=list)
@@ -162,12 +165,18 @@ class Recording(Measurements):
     calibration: Calibration | None = None
     price_per_hour: float | None = None
     tags: dict[str, Value] = field(default_factory=dict)
+    slo: dict[str, float] = field(default_factory=dict)
+    """The limits on a request's figures, by their key."""
 
     def check(self) -> None:
         """Raise `ValueError` if the parts contradict each other, as in an edited file."""
         timed = (item for items in self.timelines().values() for item in items)
         if self.wall_s < 0 or any(item.duration_s < 0 for item in timed):
             raise ValueError("a duration is negative")
+        if any(key not in SLO_KEYS or limit <= 0 for key, limit in self.slo.items()):
+            raise ValueError("a limit is unknown, or not positive")
+        if self.traffic and min(self.traffic.amount, self.traffic.duration_s) <= 0:
+            raise ValueError("its load is not positive")
         if (roof := self.calibration) and min(roof.bytes_per_s, roof.flops_per_s) <= 0:
             raise ValueError("a calibration is not positive")
         if not all(metric.aggregation for metric in self.declared_metrics.values()):

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import msgspec
 
-from llmprof_magic.data import storage
+from llmprof_magic.data import open_calls, storage
 from llmprof_magic.data.journal import NEW, SEEN, folder, lock, own_files
 from llmprof_magic.data.merge import merge_blocks
 from llmprof_magic.data.recording import Recording
@@ -51,6 +51,7 @@ def read(path: Path) -> list[Recording]:
     """Rebuild a journal's recordings from its whole lines, and mark the file as seen."""
     results: dict[int, tuple[dict[int, Recording], dict[int, Recording]]] = {}
     endings: dict[int, str] = {}
+    last_calls: dict[int, list[Any]] = {}
     faults = (OSError, ValueError, LookupError, TypeError, FileError, msgspec.MsgspecError)
     with contextlib.suppress(*faults, OverflowError, RecursionError), path.open("rb") as file:
         for line in file:
@@ -58,6 +59,9 @@ def read(path: Path) -> list[Recording]:
             if "ended" in entry:
                 endings[entry["result"]] = entry["ended"]
                 continue
+            calls = entry["gained"]["recording"]["calls"]
+            open_calls.restore(calls, last_calls.get(entry["part"], []), entry.get("links", ()))
+            last_calls[entry["part"]] = calls
             gained = cast(Recording, storage.from_document(entry["gained"]))
             measured, warm = results.setdefault(entry.get("result", 0), ({}, {}))
             parts = warm if entry.get("warm") else measured

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 FIRST_REDRAW_S = 0.5
 LIVE_POINTS = 500
 _REDRAW_S = 0.25
+_MOST_DRAWING_SHARE = 0.05  # Of a core. Many open streams make a frame dear.
 _BUSY_FIRST_S, _BUSY_REDRAW_S = 2.0, (3.0, 5.0)
 _DRAWN_WHILE_BUSY = Note(
     "drawn_while_busy",
@@ -80,12 +82,21 @@ class NotebookOutput(Output):
         clearing.watch(self._publisher, self)
         view.send(**news)
 
+    def start_over(self) -> None:
+        """Let the next redraws be those of another run."""
+        self._timeline = Timeline(LIVE_POINTS)
+
     def send(self, **news: Any) -> None:
         """Replace the `head` above the chart, the chart's `frame`, or both."""
         if self._view:
             self._view.send(**news)
 
     def redraw(self, snapshot: Snapshot) -> float:
+        start_s = time.thread_time()
+        wait_s = self._redraw(snapshot)
+        return max(wait_s, (time.thread_time() - start_s) / _MOST_DRAWING_SHARE)
+
+    def _redraw(self, snapshot: Snapshot) -> float:
         recording, head = snapshot.recording, str(html.render("head", card=live_card(snapshot)))
         idle = idle_cores(recording, latest(recording, "system_cpu_pct"))
         if idle < 0.5 and recording.wall_s < _BUSY_FIRST_S - _REDRAW_S:

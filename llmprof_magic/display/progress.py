@@ -1,16 +1,18 @@
-"""How far a benchmark has come. Nothing here runs while a run is being timed."""
+"""How far a benchmark has come. Only a load is shown while it is being timed."""
 
 import math
 import shutil
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from typing import NamedTuple
 
 from llmprof_magic.analysis.series import Series
-from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.data.units import printable
 from llmprof_magic.display.output import (
+    FIRST_REDRAW_S,
     LIVE_POINTS,
     NotebookOutput,
     Output,
@@ -60,6 +62,11 @@ class Progress:
 
     def draw(self, recording: Recording) -> None:
         """Bring the chart up to date, if the page can draw it without slowing the next runs."""
+
+    def follow(self, snapshot: Callable[[], Snapshot], update: Update) -> float:
+        """Show a run that is going on, and return the seconds until it is worth doing again."""
+        self.update(update)
+        return FIRST_REDRAW_S
 
     def close(self, report: Report | None) -> None:
         if self._output and report:
@@ -111,6 +118,7 @@ class _LineProgress(Progress):
 
 class _ChartProgress(Progress):
     draws = True
+    _followed: Callable[[], Snapshot] | None = None
 
     def __init__(self, output: NotebookOutput) -> None:
         super().__init__(output)
@@ -120,6 +128,12 @@ class _ChartProgress(Progress):
 
     def update(self, update: Update) -> None:
         self._chart.send(head=update.html())
+
+    def follow(self, snapshot: Callable[[], Snapshot], update: Update) -> float:
+        if snapshot != self._followed:
+            self._followed = snapshot
+            self._chart.start_over()
+        return self._chart.redraw(snapshot())
 
     def draw(self, recording: Recording) -> None:
         if time.monotonic() < self._next_draw_at:

@@ -90,7 +90,9 @@ class Code:
     It is compiled once, before the window opens, and kept where tracebacks find its lines.
     """
 
-    def __init__(self, shell: Any, source: str, first_line: int = 1) -> None:
+    def __init__(
+        self, shell: Any, source: str, first_line: int = 1, *, may_await: bool = False
+    ) -> None:
         self._shell = shell
         text = shell.transform_cell(source)
         name = shell.compile.cache(text, shell.execution_count, raw_code=source)
@@ -105,10 +107,20 @@ class Code:
             if tree.body and isinstance(tree.body[-1], ast.Expr):
                 self._last = shell.compile(ast.Expression(tree.body.pop().value), name, "eval")
             self._body: CodeType = shell.compile(tree, name, "exec")
-        if any(code and code.co_flags & inspect.CO_COROUTINE for code in (self._body, self._last)):
+        self._parts = [code for code in (self._body, self._last) if code]
+        self.is_async = any(code.co_flags & inspect.CO_COROUTINE for code in self._parts)
+        if self.is_async and not may_await:
             raise UsageError(
-                "Top-level await needs %%llmprof as the first line of the cell, and a single run."
+                "Top-level await needs %%llmprof as the first line of the cell, and a single run; "
+                "or else --rate or --users."
             )
+
+    async def await_in(self, names: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        for code in self._parts:
+            value = eval(code, names)
+            if code.co_flags & inspect.CO_COROUTINE:
+                await value
 
     def run(self, local_ns: dict[str, Any] | None = None) -> Any:
         """Run it, and return the value of a last expression, as a cell would show it."""

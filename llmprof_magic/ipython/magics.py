@@ -17,6 +17,7 @@ from llmprof_magic.display.prepare import prepare
 from llmprof_magic.errors import OptionError
 from llmprof_magic.ipython import cell
 from llmprof_magic.ipython.execute import Code, MagicRun, as_usage_errors
+from llmprof_magic.ipython.loads import Loads
 from llmprof_magic.ipython.options import option_help, parse, split_statement
 from llmprof_magic.ipython.repeats import Repeats
 from llmprof_magic.ipython.rewrite import TextRewriter, TreeRewriter
@@ -41,7 +42,9 @@ Options:
 
 {option_help()}
 
-Each of --threads runs on a copy of the namespace, and N may be a swept variable.
+Under --threads, --rate and --users the body runs on copies of the namespace, and
+their number may be a swept variable. Under the last two it may await, and each
+execution has a number of its own: prompts[llmprof_index % len(prompts)].
 
 The result:
 
@@ -64,7 +67,8 @@ The result:
 .save(path)                 read a .json back with llmprof_magic.load(path)
 
 A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table, a
-.best row and .check(). llmprof_magic.tune(model) searches for a faster set-up.
+.best row and .check(). llmprof_magic.tune(model) searches for a faster set-up, and
+llmprof_magic.load_test(fn, slo=...) for the most requests a second.
 transformers, hand-written loops, llama.cpp, CTranslate2, ONNX Runtime, vLLM and the
 openai, anthropic and ollama clients are seen as they are. For another engine, loop
 over llmprof_magic.stream(tokens); for a plain module, use llmprof_magic.watch.
@@ -87,7 +91,10 @@ class LLMProfMagics:
         __tracebackhide__ = True
         with as_usage_errors():
             options = parse(line)
-        code = Code(self._shell, body, first_line=2)
+        code = Code(self._shell, body, first_line=2, may_await=bool(options.load))
+        if options.load:
+            Loads(self._shell, options, code).run()
+            return None
         if options.repeats:
             repeats = Repeats(self._shell, options, code)
             repeats.run()
@@ -104,7 +111,9 @@ class LLMProfMagics:
             raise UsageError("%llmprof needs a statement to run; for a cell, write %%llmprof.")
         with as_usage_errors():
             options = parse(self._shell.var_expand(words, 2))
-        code = Code(self._shell, statement)
+        code = Code(self._shell, statement, may_await=bool(options.load))
+        if options.load:
+            return Loads(self._shell, options, code, local_ns).run()
         if options.repeats:
             return Repeats(self._shell, options, code, local_ns).run()
         with MagicRun(self._shell, options, code.program) as run:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmprof_magic.analysis.compare import checked_metric
+from llmprof_magic.bench.load.plan import LoadOptions
 from llmprof_magic.collect.sensors import all_metrics
 from llmprof_magic.errors import OptionError
 from llmprof_magic.options import Options, Parser, RepeatOptions, SamplingOptions, option
@@ -19,6 +20,7 @@ _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _PYTHON = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|,\s*(?![\s#]|--)|[^"']""")
 _REPEAT_FIELDS = [each.name for each in fields(RepeatOptions)]
+_LOAD_FIELDS = [each.name for each in fields(LoadOptions)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,16 +59,18 @@ class MagicOptions(NamedTuple):
     cell: CellOptions
     repeat: dict[str, Any]
     """The given fields of `RepeatOptions`, which may still name a swept variable."""
+    load: dict[str, Any]
+    """Those of `LoadOptions`, likewise."""
 
     @property
     def repeats(self) -> bool:
-        return bool(self.repeat or self.cell.sweep)
+        return bool(self.repeat or self.load or self.cell.sweep)
 
 
 def _parser() -> Parser:
     parser = Parser(add_help=False)
     parser.add_argument("name", nargs="?")
-    for group in (SamplingOptions, RepeatOptions, CellOptions):
+    for group in (SamplingOptions, RepeatOptions, LoadOptions, CellOptions):
         group.add_flags(parser)
     return parser
 
@@ -107,13 +111,22 @@ def parse(line: str) -> MagicOptions:
         raise OptionError("--metric judges the rows of a --sweep, and there is none.")
     sampling = SamplingOptions.pick({"label": name} | given)
     repeat = {key: given[key] for key in _REPEAT_FIELDS if key in given}
-    return MagicOptions(name, sampling, CellOptions.pick(given), repeat)
+    load = {key: given[key] for key in _LOAD_FIELDS if key in given}
+    return MagicOptions(name, sampling, CellOptions.pick(given), repeat, load)
 
 
 def asks_for_repeats(line: str) -> bool:
     """Return whether a line repeats its cell. This works before {variables} are expanded."""
+    return _has_any(line, [*_REPEAT_FIELDS, *_LOAD_FIELDS, "sweep"])
+
+
+def asks_for_load(line: str) -> bool:
+    return _has_any(line, _LOAD_FIELDS)
+
+
+def _has_any(line: str, names: list[str]) -> bool:
     actions = (_BY_FLAG.get(word.text.partition("=")[0]) for word in _words(line))
-    return any(action and action.dest in (*_REPEAT_FIELDS, "sweep") for action in actions)
+    return any(action and action.dest in names for action in actions)
 
 
 def split_statement(line: str) -> tuple[str, str]:

@@ -10,7 +10,6 @@ from llmprof_magic.comparison import Comparison
 from llmprof_magic.data.comparison import ComparisonData, Row
 from llmprof_magic.data.journal import Journal
 from llmprof_magic.display.progress import Progress, current_progress
-from llmprof_magic.errors import OptionError
 from llmprof_magic.ipython import sweep
 from llmprof_magic.ipython.execute import Code, as_usage_errors, store
 from llmprof_magic.ipython.options import MagicOptions
@@ -36,13 +35,7 @@ class Repeats:
 
     def _plan(self, point: sweep.Point) -> RepeatOptions:
         given = {"repeat": 1, "warmup": 0} | self._options.repeat
-        swept = {setting.name: setting.value for setting in point}
-        for key, value in given.items():
-            if isinstance(value, str):
-                if value not in swept:
-                    raise OptionError(f"--{key} takes a number or a swept variable, not {value!r}.")
-                given[key] = swept[value]
-        return RepeatOptions.pick(given)
+        return RepeatOptions.pick(sweep.filled_in(given, point))
 
     def run(self) -> Profile | Comparison:
         __tracebackhide__ = True

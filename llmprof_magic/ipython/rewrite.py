@@ -10,7 +10,8 @@ from typing import Any
 
 from llmprof_magic.collect.program import Program, call_to
 from llmprof_magic.ipython import cell
-from llmprof_magic.ipython.options import asks_for_repeats
+from llmprof_magic.ipython.loads import on_this_loop
+from llmprof_magic.ipython.options import asks_for_load, asks_for_repeats
 
 _MAGIC = "llmprof"
 _tokens = itertools.count(1)
@@ -31,6 +32,9 @@ class TextRewriter:
             _, line, body = map(ast.literal_eval, _arguments(statement, "run_cell_magic"))
         except (SyntaxError, ValueError):
             return lines
+        if isinstance(body, str) and asks_for_load(line) and self._awaits_in_a_kernel(body):
+            call = call_to(on_this_loop, ast.parse(f"lambda: {text}", mode="eval").body)
+            return [f"await {ast.unparse(call)}\n"]
         if not isinstance(body, str) or asks_for_repeats(line):
             return lines
         start = f"get_ipython().run_cell_magic({_MAGIC!r}, {line!r}, None)\n"
@@ -38,6 +42,11 @@ class TextRewriter:
         # IPython drops leading blank lines, which would shift the numbers in a traceback.
         blank = ["\n" for _ in itertools.takewhile(str.isspace, rows)]
         return [start, *blank, *(self(self._transform(body)) if body.strip() else [])]
+
+    def _awaits_in_a_kernel(self, body: str) -> bool:
+        shell = self._shell
+        code = shell.input_transformer_manager.transform_cell(body)
+        return hasattr(shell, "kernel") and shell.should_run_async(body, transformed_cell=code)
 
     def _transform(self, body: str) -> list[str]:
         """Do what `transform_cell` does before it calls hooks such as this one."""

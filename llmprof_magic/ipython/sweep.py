@@ -6,7 +6,7 @@ import itertools
 import keyword
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llmprof_magic.data.recording import Value
@@ -55,6 +55,7 @@ def _axis(sweep: str, namespace: dict[str, Any]) -> list[Setting]:
     if not name.isidentifier() or keyword.iskeyword(name) or not values:
         raise OptionError(f"--sweep takes VAR=A,B,..., not {sweep!r}.")
     text = f"[{values}\n]"
+    line = text.encode()  # A node's columns count bytes.
     settings: list[Setting] = []
     try:
         tree = ast.parse(text, mode="eval").body
@@ -62,7 +63,8 @@ def _axis(sweep: str, namespace: dict[str, Any]) -> list[Setting]:
             inner = node.value if isinstance(node, ast.Starred) else node
             value = eval(compile(ast.Expression(inner), "--sweep", "eval"), namespace)
             if inner is node:
-                settings.append(Setting(name, value, ast.get_source_segment(text, node) or ""))
+                source = line[node.col_offset : node.end_col_offset].decode()
+                settings.append(Setting(name, value, source))
             else:
                 items: Iterable[Any] = itertools.islice(value, _MOST_POINTS + 1)
                 settings += [Setting(name, item, repr(item)[:40]) for item in items]
@@ -72,6 +74,15 @@ def _axis(sweep: str, namespace: dict[str, Any]) -> list[Setting]:
     if not settings:
         raise OptionError(f"The sweep of {name} has no values.")
     return settings
+
+
+def filled_in(options: Mapping[str, Any], point: Point) -> dict[str, Any]:
+    """Return the options, with the point's value for each that names a swept variable."""
+    swept = {setting.name: setting.value for setting in point}
+    for key, value in options.items():
+        if isinstance(value, str) and value not in swept:
+            raise OptionError(f"--{key} takes a number or a swept variable, not {value!r}.")
+    return {key: swept.get(value, value) for key, value in options.items()}
 
 
 def label_of(point: Point) -> str:

@@ -30,6 +30,8 @@ _SHORT_TITLES = {
     "run_wall_s": "Run time",
     "ttft_s": "TTFT",
     "tpot_s": "TPOT",
+    "ttft_p95_s": "TTFT p95",
+    "latency_p95_s": "Latency p95",
     "gpu_energy_per_token_j": "Per token",
     "cost_per_million_tokens": "Cost per 1M",
     "kl_divergence": "KL",
@@ -59,7 +61,7 @@ class ComparisonReport:
             headline=headline,
             table_above=self._ranking(),
             code=(best.row.code or "") if best and changed else "",
-            findings=self._findings(),
+            findings=list(self._findings().values()),
             notes_above=[
                 *self._caption({note.code for note in notes}),
                 *(note.message for note in notes if note.code not in hidden),
@@ -110,10 +112,13 @@ class ComparisonReport:
             speed = ["forward_latency_s", "cpu_s"]
         elif not analysis.all_have("ttft_s"):
             speed.append("latency_s")
+        if analysis.all_have("in_flight_peak"):
+            speed = ["ttft_p95_s", "latency_s", "latency_p95_s"]
         wanted = [
             analysis.metric,
             "run_wall_s",
             *speed,
+            "slo_met_pct",
             "weights_bytes",
             analysis.memory_key,
             "gpu_energy_per_token_j" if analysis.has_tokens else "gpu_energy_j",
@@ -180,10 +185,10 @@ class ComparisonReport:
             caption += " Beside Set-up are the tokens that repay it."
         return [caption]
 
-    def _findings(self) -> list[str]:
+    def _findings(self) -> dict[str, str]:
         """Return each kind of finding once, from the first row that has it."""
         found: dict[str, str] = {}
         for entry in self._analysis.entries:
             for code, message in findings(entry.analysis):
                 found.setdefault(code, f"{printable(entry.label, 70)}: {message}")
-        return list(found.values())[:MAX_FINDINGS]
+        return dict(list(found.items())[:MAX_FINDINGS])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 import textwrap
 from collections.abc import Iterator, Mapping
 from datetime import datetime
@@ -36,6 +37,7 @@ from llmprof_magic.render.report import MAX_FINDINGS, Card, Table, Tile, Unmeasu
 from llmprof_magic.render.spec import PlotGrid
 from llmprof_magic.render.timeline import timeline_of
 from llmprof_magic.render.tokens import MOST_TOKENS, coloured_text
+from llmprof_magic.render.traffic import conditions_of, slo_tiles, tail_tiles, traffic_in_words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,6 +81,11 @@ _ON_SEVERAL_GPUS = {
 # These explain the headline figures, so they stand next to them.
 _NOTES_ABOVE = (
     "crashed",
+    "fell_behind",
+    "at_cap",
+    "requests_failed",
+    "timed_out",
+    "no_slo_met_pct",
     "engine_unseen",
     "hook_missing",
     "not_traced",
@@ -115,7 +122,8 @@ class RunReport:
             tiles=_tiles(analysis),
             findings=[finding.message for finding in findings(analysis)[:MAX_FINDINGS]],
             memory=MemoryChart(breakdown(analysis)) if recording.out_of_memory else None,
-            notes_above=[note.message for note in notes if note.code in _NOTES_ABOVE],
+            notes_above=conditions_of(analysis)
+            + [note.message for note in notes if note.code in _NOTES_ABOVE],
             chart_in_words=[*_gpu_lines(analysis), *_core_lines(analysis)],
             listing=listing_of(analysis),
             table_below=table,
@@ -195,7 +203,15 @@ def _tiles(analysis: Analysis) -> list[Tile]:
         titles["tpot_s"], details["output_tokens_per_s"] = "Per chunk", "{output_tokens} chunks out"
         if "output_tokens_per_s" in shown:
             shown["output_tokens_per_s"] = show("_per_s", summary["output_tokens_per_s"])
-    return [Tile(titles[key], shown[key], _filled(details[key], shown)) for key in keys]
+    tiles = {key: Tile(titles[key], shown[key], _filled(details[key], shown)) for key in keys}
+    if not recording.traffic:
+        return [*slo_tiles(analysis), *tiles.values()]
+    tails = tail_tiles(analysis)
+    if "requests_per_s" in shown and not recording.slo:
+        most = f"up to {shown['in_flight_peak']} in flight"
+        tails["requests_per_s"] = Tile("Finished", shown["requests_per_s"], most)
+    others = (tile for key, tile in tiles.items() if key not in (*tails, "wall_s"))
+    return [*tails.values(), *slo_tiles(analysis), *others]
 
 
 def _filled(wording: str, shown: Mapping[str, str]) -> str:
@@ -227,10 +243,11 @@ def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
         for name, each in by_name.items()
         if name in longest
     ]
-    rows = analysis.phase_rows + spans
+    phases = [] if analysis.recording.traffic else analysis.phase_rows  # They overlap throughout.
+    rows = phases + spans
     keys = [key for key in _INTERVAL_COLUMNS if any(row[key] is not None for row in rows)]
     body = [[row["name"], *(cell(row, key) for key in keys)] for row in rows]
-    kind = "Phase" if not spans else "Phase or span" if analysis.phase_rows else "Span"
+    kind = "Phase" if not spans else "Phase or span" if phases else "Span"
     notes = []
     if len(by_name) > _MAX_SPANS:
         notes.append(f"The {_MAX_SPANS} longest of {len(by_name):,} spans; .spans has them all.")
@@ -312,12 +329,17 @@ def live_card(snapshot: Snapshot) -> Card:
     recording = snapshot.recording
     tiles = [Tile("Elapsed", f"{recording.wall_s:.1f} s")]
     calls = [*recording.calls[-50:], *snapshot.unfinished.calls]
-    if stepped := [call for call in calls if call.step_ends_s]:
+    if recording.traffic:
+        tiles.append(Tile("In flight or due", f"{len(snapshot.unfinished.executions):,}"))
+        if latest_s := [each.duration_s for each in recording.executions[-20:]]:
+            tiles.append(Tile("Recent latency", show("_s", statistics.median(latest_s))))
+    elif stepped := [call for call in calls if call.step_ends_s]:
         call = max(stepped, key=lambda call: call.start_s)
         longest = timed(call, max(call.requests, key=lambda request: request.output_tokens))
         for key, value in (("ttft_s", longest.ttft_s), ("tpot_s", longest.tpot_s)):
             if value is not None:
                 tiles.append(Tile(METRICS[key].title, show(key, value)))
+    load = traffic_in_words(recording.traffic) if recording.traffic else ""
     prefixes = [gpu.prefix for gpu in recording.gpus]
     for title, name, owners in (
         ("VRAM", "vram_bytes", prefixes),
@@ -333,7 +355,7 @@ def live_card(snapshot: Snapshot) -> Card:
     return Card(
         title=printable(recording.label, _LONGEST_LABEL),
         state="running",
-        subtitle=_model_and_hardware(recording),
+        subtitle=" · ".join(filter(None, [load, _model_and_hardware(recording)])),
         tiles=tiles,
     )
 

@@ -13,6 +13,7 @@ from llmprof_magic.render import bands, spec
 from llmprof_magic.render.curves import Curves, marked_if_thinned
 from llmprof_magic.render.line_bands import line_bands
 from llmprof_magic.render.spec import DASHES, PALETTE, Axis, Line, Plot, PlotGrid, Point
+from llmprof_magic.render.traffic import TrafficPanels
 
 # A limit far above the data would flatten it. Such a limit is named in the title only.
 _LIMIT_SHOWN_FROM = 0.2
@@ -72,7 +73,9 @@ def stack(panels: Sequence[Plot], shaded: Sequence[bands.Band], end_s: float) ->
     for each in panels:
         # Lower when there are many panels, so that all fit on a screen; taller for many lines.
         height = 120 if len(each.lines) > 4 else 72 if len(panels) > 3 else 100
-        plots.append(replace(each, x=time, height=height, boxes=bands.shading(shaded, each.y.high)))
+        if not each.boxes:
+            each = replace(each, height=height, boxes=bands.shading(shaded, each.y.high))
+        plots.append(replace(each, x=time))
     for last in plots[-1:]:
         last.x = replace(time, visible=True)
     return marked_if_thinned(PlotGrid([[plot] for plot in plots], timeline=True))
@@ -86,7 +89,8 @@ class Timeline:
         self._bands = bands.Bands(points // 2)
         self._generated = Throughput(min(points, _MAX_TOKEN_SLICES))
         self._read = Throughput(min(points, _MAX_TOKEN_SLICES))
-        self._calls_seen = self._spans_seen = self._traces_seen = 0
+        self._traffic = TrafficPanels(min(points, _MAX_TOKEN_SLICES))
+        self._seen = dict.fromkeys(["spans", "calls", "traces", "executions"], 0)
         self._passes_seen: dict[int, int] = {}
         self._in_chunks = False
 
@@ -98,17 +102,24 @@ class Timeline:
         self._end_s, self._finished = max(self._recording.wall_s, 1e-6), finished
         new = self._take_new()
         panels = [*self._token_panel(new, unfinished), *extra, *self._hardware_panels()]
+        if self._recording.traffic:  # All phases go on at once, so the waterfall takes their place.
+            return stack([*self._traffic_panels(new, unfinished), *panels], [], self._end_s)
         shaded = self._bands.update(new, unfinished, self._end_s)
         return stack(panels, [*shaded, *line_bands(snapshot, shaded)], self._end_s)
 
+    def _traffic_panels(self, new: Measurements, unfinished: Measurements) -> Iterator[Plot]:
+        self._traffic.add(new, self._end_s)
+        yield from self._traffic.waterfall(unfinished)
+        if lines := self._traffic.in_flight(unfinished, self._end_s):
+            traffic = self._recording.traffic
+            cap = traffic.max_in_flight if traffic and traffic.rate else None
+            yield panel("in_flight", "Requests in flight", "", lines, [cap])
+
     def _take_new(self) -> Measurements:
-        recording = self._recording
-        new = Measurements(
-            spans=recording.spans[self._spans_seen :], calls=recording.calls[self._calls_seen :]
-        )
-        new.traces = recording.traces[self._traces_seen :]
-        self._spans_seen, self._calls_seen = len(recording.spans), len(recording.calls)
-        self._traces_seen = len(recording.traces)
+        recording, new = self._recording, Measurements()
+        for name, seen in self._seen.items():
+            setattr(new, name, items := getattr(recording, name)[seen:])
+            self._seen[name] += len(items)
         for number, passes in enumerate(recording.passes):
             new.passes.append(passes.part(slice(self._passes_seen.get(number, 0), None)))
             self._passes_seen[number] = len(passes.tokens)
@@ -119,8 +130,9 @@ class Timeline:
         self._generated.add([output_steps(call) for call in new.calls], end_s)
         self._read.add([input_steps(passes) for passes in new.passes], end_s)
         self._in_chunks |= any(call.in_chunks for call in (*new.calls, *running))
-        # The tokens of a step that is under way are not known yet.
-        known_s = min([end_s, *(call.start_s + (call.step_ends_s or [0])[-1] for call in running)])
+        # The tokens of a step that is under way are not known yet. Under load, one always is.
+        lasts_s = [call.start_s + (call.step_ends_s or [0])[-1] for call in running]
+        known_s = min(end_s, (max if self._recording.traffic else min)(lasts_s, default=end_s))
         curve = self._generated.curve(known_s, [output_steps(call) for call in running])
         title, suffix = "Generated tokens", "tokens_per_s"
         if not (self._recording.calls or running):

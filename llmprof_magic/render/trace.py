@@ -88,8 +88,8 @@ def _spans(analysis: Analysis) -> Iterator[_Slice]:
 
 def _requests(analysis: Analysis) -> Iterator[_Slice]:
     for row, (call, *_) in zip(analysis.request_rows, analysis.tokens.requests, strict=True):
-        duration_s = row["latency_s"] or call.duration_s
-        yield _Slice(row["model"], call.start_s, call.start_s + duration_s, row)
+        end_s = row["start_s"] + row["latency_s"] if row["latency_s"] else call.end_s
+        yield _Slice(row["model"] or row["engine"], row["start_s"], end_s, row)
 
 
 def _steps(analysis: Analysis) -> Iterator[_Slice]:

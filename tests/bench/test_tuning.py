@@ -66,8 +66,8 @@ def test_remedies_that_help_are_combined_and_the_winner_is_measured_again_in_tur
     assert (result.best, result.code) == (winner, f"# {winner}")
     table = result.table
     assert table.ratio[winner] == pytest.approx(3)
-    assert table.verdict["float16 + int8"] == "damaged"
-    assert table.status["float16 + nf4"] == "crashed"
+    assert table.verdict[f"{winner} + int8"] == "damaged"
+    assert table.status[f"{winner} + nf4"] == "crashed"
     first = "unchanged"
     assert machine.started[-6:] == [first, winner, winner, first, first, winner]
     assert "confirmed" in result.note_codes

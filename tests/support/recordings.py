@@ -7,8 +7,10 @@ from llmprof_magic.data.inference import Call, Counters, Request
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Gpu, Recording, Run, Span
 from llmprof_magic.data.track import FloatArray, IntArray, Track
+from llmprof_magic.data.traffic import Execution, Traffic
 from llmprof_magic.profile import recording_of
 from support.loads import GIB
+from support.queues import waits_s
 
 MARKUP = '<img src=x onerror="window.hacked=1"></script>$x$'
 
@@ -91,3 +93,20 @@ def generating_profile(rates, *, idle_s=0.0, ram=GIB, label="run", **environment
 def steady(value, runs=5):
     """Values that lie within 1% of one."""
     return value * np.linspace(0.99, 1.01, runs)
+
+
+def loaded_recording(rate, *, slots=2, duration_s=10.0, late_s=0.0, seed=0, **slo):
+    """A load on a simulated server, whose 5 tokens take 40 ms and then 15 ms each."""
+    count = round(rate * duration_s)
+    arrivals_s = np.sort(np.random.default_rng(seed).uniform(0, duration_s, count))
+    recording = Recording(f"rate={rate}", "", "ok", 0.0, slo=slo, models=[Model("made up")])
+    recording.traffic = Traffic(rate, None, duration_s, 1000)
+    pairs = zip(arrivals_s.tolist(), waits_s(arrivals_s, slots, 0.1).tolist(), strict=True)
+    for number, (due_s, wait_s) in enumerate(pairs):
+        steps = FloatArray(wait_s + 0.04 + 0.015 * np.arange(5)), IntArray(range(1, 6))
+        call = Call(due_s + late_s, steps[0][-1], "ok", [Request(9, 5)], *steps, origin="loopback")
+        call.execution = number
+        recording.calls.append(call)
+        recording.executions.append(Execution(number, due_s, call.end_s - due_s, late_s, "ok"))
+    recording.wall_s = max(duration_s, recording.executions[-1].end_s)
+    return recording

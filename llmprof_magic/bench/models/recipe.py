@@ -86,7 +86,7 @@ def transformers_recipe(job: Job, config: Any, model_class: str, device: str) ->
     move = "" if device == "cpu" else f'.to("{device}")'
     load = f"{model_class}.from_pretrained"
     recipe.loading.append(_call("model", load, arguments, "" if placed else move))
-    recipe.loading += _decoding(job, device)
+    recipe.loading += _decoding(job, device, classes)
     generate = recipe.arguments(job.generate_kwargs)
     if variant.draft and variant.draft != PROMPT_LOOKUP:
         draft = [recipe.literal("draft", variant.draft), "dtype=model.dtype"]
@@ -94,32 +94,36 @@ def transformers_recipe(job: Job, config: Any, model_class: str, device: str) ->
         generate.append("assistant_model=draft")
     recipe.loading.append(_call("generate_kwargs", "dict", generate).replace("= dict()", "= {}"))
     recipe.imports.append(f"from transformers import {', '.join(sorted(classes))}")
-    if variant.torch_threads or variant.compile:
+    if any("torch." in line for line in recipe.loading):
         recipe.imports.insert(0, "import torch")
     recipe.usage = "# model.generate(**inputs, max_new_tokens=..., **generate_kwargs)"
     return recipe
 
 
-def _decoding(job: Job, device: str) -> list[str]:
-    variant, settings = job.variant, {}
-    generates = job.options.task == "generate"
+def _decoding(job: Job, device: str, classes: set[str]) -> list[str]:
+    """Return the lines on caching and compiling, and add what they import to `classes`."""
+    variant, settings, lines = job.variant, {}, []
+    generates, on_cuda = job.options.task == "generate", device.startswith("cuda")
     # A cache that grows would be compiled again as its shape changes.
     cache = variant.cache or ("static" if variant.compile else None)
     if cache == "none":
         settings["use_cache"] = "False"
     elif cache:
         settings["cache_implementation"] = f'"{cache}"'
-    if variant.compile is not None:  # On a GPU, a static cache would compile by itself.
-        settings["disable_compile"] = "True"
     if variant.draft == PROMPT_LOOKUP:
         settings["prompt_lookup_num_tokens"] = "10"
-    lines = [f"model.generation_config.{k} = {v}" for k, v in settings.items() if generates]
-    if variant.compile:
-        usual = "reduce-overhead" if device.startswith("cuda") else None
-        mode = usual if variant.compile is True else variant.compile
-        arguments = ["model.forward", *([f'mode="{mode}"'] if mode else [])]
+    mode = ("reduce-overhead" if on_cuda else "default") if variant.compile is True else None
+    if variant.compile and generates and cache == "static":
+        # This compiles only the decoding step, which takes a third less time.
+        classes.add("CompileConfig")
+        settings["compile_config"] = f'CompileConfig(mode="{mode or variant.compile}")'
+        settings |= {} if on_cuda else {"compile_config._compile_all_devices": "True"}
+    elif variant.compile:
+        arguments = ["model.forward", f'mode="{mode or variant.compile}"']
         lines.append(_call("model.forward", "torch.compile", arguments))
-    return lines
+    elif variant.compile is False:  # On a GPU, a static cache would compile by itself.
+        settings["disable_compile"] = "True"
+    return [f"model.generation_config.{k} = {v}" for k, v in settings.items() if generates] + lines
 
 
 def gguf_recipe(job: Job, settings: Mapping[str, Any]) -> Recipe:

@@ -129,6 +129,9 @@ def _measure(job: Job, workload: Workload, size: int, parent: _Parent, load: Rec
     recording = trial.recording() if trial.started else Recording("", "", "error", 0.0, runs=[])
     recording.error, recording.load = failure, load
     recording.add_notes(workload.notes)
+    compiled = any(part and part.events.get("compile") for part in (recording, recording.warmup))
+    if job.variant.compile and size == min(job.batch_sizes) and not (compiled or failure):
+        recording.note("not_compiled", "transformers did not compile this model or quantisation.")
     row = Row("", recording, outputs=workload.outputs(recording), code=str(workload.recipe))
     if recording.runs and recording.warmup and not failure:
         steady_s = statistics.median(each.duration_s for each in recording.runs)

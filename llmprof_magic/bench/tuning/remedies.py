@@ -6,14 +6,16 @@ from typing import Any
 
 from llmprof_magic.bench.models.job import DEFAULT_PROMPT, Job
 from llmprof_magic.bench.models.variants import PROMPT_LOOKUP
-from llmprof_magic.data.units import counted
+from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.units import GIB, counted
 
 # The settings of each of a few alternatives, by its name. At most one of them is kept.
 Group = dict[str, dict[str, Any]]
 
 
-def remedies(job: Job, environment: Mapping[str, Any], *, for_memory: bool) -> list[Group]:
-    """Return the groups to try, the most promising first. `environment` is the baseline's."""
+def remedies(job: Job, baseline: Recording, *, for_memory: bool) -> list[Group]:
+    """Return the groups to try, the most promising first."""
+    environment = baseline.environment
     if job.is_gguf:
         attention = {"flash attention": {"attention": "flash"}}
         return [_threads(environment["cpu_limit_cores"], environment), attention]
@@ -31,16 +33,19 @@ def remedies(job: Job, environment: Mapping[str, Any], *, for_memory: bool) -> l
         attention = {"flash attention": {"attention": "flash_attention_2"}}
     # What a lookup gains depends on the text, so only the user's own prompts can show it.
     lookup = job.batch_sizes == (1,) and job.options.prompts != (DEFAULT_PROMPT,)
+    threads = _threads(environment["torch_threads"], environment) if device == "cpu" else {}
+    few_cores = (environment["cpu_limit_cores"] or 1) < 4
+    compiled: Group = {} if device == "mps" else {"compiled": {"compile": True}}
+    # A small model, or any on a GPU, waits for Python. A large one waits for its weights.
+    waits_for_python = on_cuda or sum(baseline.weights.values()) < GIB
     groups: list[Group] = [
         dtypes,
-        _threads(environment["torch_threads"], environment) if device == "cpu" else {},
+        {} if few_cores else threads,
         {"prompt lookup": {"draft": PROMPT_LOOKUP}} if lookup else {},
-        quantised,
-        {} if device == "mps" else {"compiled": {"compile": True}},
+        *([compiled, quantised] if waits_for_python else [quantised, compiled]),
+        threads if few_cores else {},
         attention,
     ]
-    if on_cuda:  # There a small model waits for Python, which CUDA graphs cure.
-        groups.insert(1, groups.pop(4))
     return [group for group in groups if group]
 
 

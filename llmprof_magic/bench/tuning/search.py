@@ -33,8 +33,11 @@ from llmprof_magic.options import (
 
 _MOST_BATCHES, _MOST_PAIRS = 3, 5
 _LEAST_GAIN, _PLAIN_GAIN = 1.03, 1.2
-_MOST_RESERVED = 0.45
-"""The share of the budget that may be kept back for measuring the winner again."""
+_MOST_RESERVED, _GRACE = 0.33, 0.05
+"""The shares of the budget that may be kept for measuring the winner again, and added to it."""
+_SCORING = 0.1
+"""The share of the budget by which a process may go on, to score a row that it has measured."""
+_LEAST_COMPILING_S = 40
 _OUT_OF_TIME = "It did not finish in the time that was left; a larger budget_s would try it."
 
 
@@ -62,7 +65,7 @@ class TuneOptions(Options):
     budget_s: float = option(
         180,
         functools.partial(checked_amount, "budget_s"),
-        "The most seconds that the search may take. Default: 180.",
+        "The seconds that the search may take, within 5%. Default: 180.",
         "--budget-s --budget S",
         float,
     )
@@ -90,7 +93,7 @@ class Search:
             message = f"To save time, it ran the first {most} of {len(options.prompts):,} prompts."
             self._notes.append(Note("prompts_limited", message))
             options = options.replace(prompts=options.prompts[:most])
-        brief = {} if {"repeat", "duration"} & set(given) else {"repeat": 2, "duration": 1.0}
+        brief = {} if {"repeat", "duration"} & set(given) else {"repeat": 2, "duration": 2.0}
         plan = RepeatOptions.pick({**given, **brief})
         variant = Variant(dtype=None if is_gguf(name) else options.dtypes[0])
         self._first = Job(
@@ -117,13 +120,13 @@ class Search:
         """Try each group of remedies on top of the best so far, and keep what helps."""
         leader, untried = baseline, []
         for_memory = self._aim.goal.endswith("_bytes")
-        environment = baseline.row.recording.environment
-        for group in remedies(self._first, environment, for_memory=for_memory):
+        for group in remedies(self._first, baseline.row.recording, for_memory=for_memory):
             base = leader.job
             for name, settings in group.items():
                 pairs_s = FEWEST_PROCESSES * (baseline.process_s + leader.process_s)
                 deadline = self._end - min(pairs_s, _MOST_RESERVED * self._aim.budget_s)
-                if self.cancelled or time.monotonic() + leader.process_s > deadline:
+                needed_s = leader.process_s + _LEAST_COMPILING_S * ("compile" in settings)
+                if self.cancelled or time.monotonic() + needed_s > deadline:
                     untried.append(name)
                     continue
                 label = name if base is baseline.job else f"{base.name} + {name}"
@@ -151,11 +154,12 @@ class Search:
         """Measure the baseline and the leader again, in turns: the best of many has had luck."""
         parts: dict[str, list[Row]] = {each.row.label: [] for each in candidates}
         key, pair_s = uuid.uuid4().hex, 0.0
-        while self._pairs < _MOST_PAIRS and time.monotonic() + pair_s < self._end:
+        end = self._end + _GRACE * self._aim.budget_s
+        while self._pairs < _MOST_PAIRS and time.monotonic() + pair_s < end:
             start = time.monotonic()
             for each in candidates[:: -1 if self._pairs % 2 else 1]:
                 job, text = replace(each.job, scored=False), f"again ({self._pairs + 1}): "
-                if (row := self._measure(job, self._end, text)[0]) is None:
+                if (row := self._measure(job, end, text)[0]) is None:
                     return
                 parts[row.label].append(row)
             for first in (each.row for each in candidates):
@@ -191,14 +195,23 @@ class Search:
         runner = self._runner = JobRunner()
         start, label = time.monotonic(), job.name
         row, process_s = None, 0.0
-        timer = threading.Timer(0 if self.cancelled else deadline - start, runner.cancel)
-        timer.start()
+
+        def cancel_at(moment: float) -> threading.Timer:
+            timer = threading.Timer(
+                0 if self.cancelled else moment - time.monotonic(), runner.cancel
+            )
+            timer.start()
+            return timer
+
+        timer = cancel_at(deadline)
         try:
             self._report(f"{text}{label}, loading")
             for event in runner.events(job):
                 if isinstance(event, Measured):
                     row, process_s = row_of(job, event, label), time.monotonic() - start
                     row.quality = Quality(job.is_reference, failure=NOT_SCORED)
+                    timer.cancel()
+                    timer = cancel_at(min(deadline + _SCORING * self._aim.budget_s, self._end))
                 elif isinstance(event, Scored) and row:
                     row.quality = event.quality
                     if event.reference:

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmprof_magic.collect.engines.chunks import Chunk, Usage, read_chunk
@@ -27,6 +27,7 @@ from llmprof_magic.errors import failure_status
 
 _COUNTING = "Counting chunks"
 _SALT = os.urandom(16)
+_CHUNKS_TO_JUDGE = 32
 _pulled: ContextVar[RequestRecorder | None] = ContextVar("llmprof_pulled", default=None)
 
 
@@ -73,10 +74,33 @@ class _Choice:
     ends: list[float] = field(default_factory=list)
     counts: list[int | None] = field(default_factory=list)
     """The running count that came with each chunk."""
+    judged: Call | None = None
+    """The call as it was last seen, once it had enough chunks to show what kind they are."""
 
     def so_far(self, *, final: bool) -> Call | None:
-        status = self.request.status_if_left if final else "running"
-        return self.request.call_of(self, self.request.outcome(status), final=final)
+        status = self.request.outcome(self.request.status_if_left if final else "running")
+        if self.judged and not final:
+            self.judged = self._continued(self.judged, status)
+            return self.judged
+        call = self.request.call_of(self, status, final=final)
+        if call and _CHUNKS_TO_JUDGE <= len(call.step_ends_s) <= len(self.ends):
+            self.judged = call
+        return call
+
+    def _continued(self, call: Call, status: CallStatus) -> Call:
+        """Add the new chunks only: going through all again would make a long stream quadratic."""
+        ends_s, lengths = FloatArray(call.step_ends_s), IntArray(call.step_lengths)
+        for end, count in zip(self.ends[len(ends_s) :], self.counts[len(ends_s) :], strict=False):
+            ends_s.append(end - call.start_s)
+            lengths.append(max(count or lengths[-1] + 1, lengths[-1]))
+        return replace(
+            call,
+            duration_s=time.perf_counter() - call.start_s,
+            status=status,
+            requests=[replace(call.requests[0], output_tokens=lengths[-1])],
+            step_ends_s=ends_s,
+            step_lengths=lengths,
+        )
 
 
 class RequestRecorder:

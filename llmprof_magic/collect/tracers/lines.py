@@ -10,8 +10,8 @@ from dataclasses import replace
 from llmprof_magic import faults
 from llmprof_magic.collect import overhead
 from llmprof_magic.collect.collector import Collector, Context
+from llmprof_magic.collect.peaks import Peaks
 from llmprof_magic.collect.program import NO_LINE, Program
-from llmprof_magic.collect.window import Peaks
 from llmprof_magic.data.inference import Counters, highest
 from llmprof_magic.data.lines import Visit
 from llmprof_magic.data.recording import Measurements
@@ -104,8 +104,6 @@ class LineTracer(Collector):
                 self._keep_visit()
                 start_s = self._clock - self.origin
                 self._visit = Visit(line, start_s, now - self._clock, False, counters)
-        if before:
-            before.close()
         self._clock, self._cpu_s = now, cpu_s
 
     def _keep_visit(self) -> None:
@@ -115,7 +113,8 @@ class LineTracer(Collector):
 
     def _wants_samples(self, program: Program) -> bool:
         """Inside a loop or a function, and where an older peak hides this line's from a counter."""
-        hidden = self._peaks and self._peaks.hidden_bytes > 16 * MIB and len(program) > 1
+        hidden_bytes = max(self._peaks.hidden.values(), default=0) if self._peaks else 0
+        hidden = hidden_bytes > 16 * MIB and len(program) > 1
         return self._statement in program.sampled or bool(self._statement and hidden)
 
     def _sample_if_needed(self, program: Program) -> None:

@@ -61,7 +61,7 @@ class Generation:
         """Close the call, and return each recording's copy of it."""
         call = None
         try:
-            counters = self._window.close()[1]
+            counters = self._window.so_far()[1]
             with overhead.charged():
                 call = self._call(status, result, final=True)
                 if call and self.decoding:
