@@ -11,7 +11,7 @@ from llmprof_magic.data.notes import Note
 from llmprof_magic.data.units import counted, show
 
 TARGET_PCT = 95
-_CLOSE, _GROWING = 1.15, 1.5
+_CLOSE, _GROWING, _LEAST_LATENCIES = 1.15, 2, 40
 
 
 @dataclass(eq=False)
@@ -113,9 +113,13 @@ class LoadCurve:
                 f"{best.tokens.growth:.1f} times as long as the first. A longer duration may find "
                 "a lower capacity.",
             )
-        if best and (count := len(best.tokens.executions)) < 100:
-            message = f"The capacity rests on {counted(count, 'request')}: try a longer duration."
-            yield Note("few_requests", message)
+        needed_s = _LEAST_LATENCIES * (self.points[0]["latency_s"] or 0)
+        if best and best.tokens.traffic.duration_s < needed_s:
+            yield Note(
+                "loads_short",
+                "The loads were short beside one request, so a queue had little time to build up. "
+                f"For a capacity within about 15%, use a duration of {needed_s:.0f} s or more.",
+            )
         calls = [call for point in self.points for call in point.entry.recording.calls]
         prompts = [call.prompt_id for call in calls if call.prompt_id is not None]
         untold = all(r.cached_tokens is None for call in calls for r in call.requests)

@@ -130,36 +130,32 @@ class CapacityReport(ComparisonReport):
         if dots:
             xs, ys = np.array([(dot.x, dot.y) for dot in dots]).T
             plot.lines.append(Line(xs, ys, colour, DASHES[1] if colour == GREY else ()))
-            plot.points += dots
+            plot.points += [dot for dot in dots if dot.y <= plot.y.high]
 
     def _latency_plot(self, key: str) -> Plot:
         curve, limit, x = self._curve, self._curve.slo.get(key), self._throughput_axis()
         tail = tail_key(key, 95)
         values = [v for point in curve.points for v in (point[key], point[tail], limit) if v]
-        size, unit = scale_for(key, min(values))
-        low, high = min(values) / size, max(values) / size
-        y = Axis(0, 1.15 * high, unit.strip())
-        if high > 12 * low:  # An overloaded row would flatten the others.
-            y = Axis(low / 1.6, 1.6 * high, unit.strip(), logarithmic=True)
+        # An overloaded row would flatten the others, so its line runs off the top.
+        marked = [point for point in (curve.highest_passed, curve.knee) if point]
+        usual = [v for point in marked for v in (point[key], point[tail], limit) if v]
+        highest = min(max(values), 3 * max(usual or values))
+        size, unit = scale_for(key, highest)
+        y = Axis(0, 1.15 * highest / size, unit.strip())
         shown = "p95, and p50 dashed" if self._known(tail) else "p50"
         plot = Plot(f"{_name(key)}: {shown}", x, y, 190)
         self._add_curve(plot, key, size, GREY)
         self._add_curve(plot, tail, size, BLUE)
-
-        def height(share: float) -> float:
-            return y.low * (y.high / y.low) ** share if y.logarithmic else share * y.high
-
         if limit:
             plot.boxes.append(Box(0, x.high, limit / size, y.high, RED, 0.1))
-            above = limit / size * height(0.57) / height(0.5) if y.logarithmic else None
-            plot.texts.append(Text(0, above or limit / size + 0.06 * y.high, "limit"))
+            plot.texts.append(Text(0, limit / size + 0.06 * y.high, "limit"))
         marks = (("capacity", curve.highest_passed, GREEN, 0.94), ("knee", curve.knee, GREY, 0.83))
         for name, point, colour, share in marks:
             if point and (at := point[_RATE]):
                 ends = np.array([y.low, y.high])
                 plot.lines.append(Line(np.full(2, at), ends, colour, LIMIT_DASHES))
                 plot.texts.append(
-                    Text(at, height(share), name, "left" if at > x.high / 3 else "right")
+                    Text(at, share * y.high, name, "left" if at > x.high / 3 else "right")
                 )
         return plot
 

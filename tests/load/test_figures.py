@@ -151,7 +151,7 @@ def test_the_curve_has_its_limit_its_knee_and_the_cost_at_each_load():
         recording.price_per_hour = 1
     latency, _, cost = report_of(compare(*map(Profile, recordings))).plots(100).plots
     assert [text.text for text in latency.texts] == ["limit", "capacity", "knee"]
-    assert latency.boxes[0].bottom == pytest.approx(300)
+    assert (latency.boxes[0].bottom, latency.y.title) == (pytest.approx(300), "ms")
     assert cost.points[0].y == pytest.approx(5 * cost.points[1].y, rel=0.02)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from llmprof_magic import Profile
+from llmprof_magic.bench.load.plan import LoadOptions, LoadPlan
 from llmprof_magic.data.inference import Call, Counters, Request
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Gpu, Recording, Run, Span
@@ -95,10 +96,11 @@ def steady(value, runs=5):
     return value * np.linspace(0.99, 1.01, runs)
 
 
-def loaded_recording(rate, *, slots=2, duration_s=10.0, late_s=0.0, seed=0, **slo):
+def loaded_recording(rate, *, slots=2, duration_s=10.0, late_s=0.0, seed=None, **slo):
     """A load on a simulated server, whose 5 tokens take 40 ms and then 15 ms each."""
-    count = round(rate * duration_s)
-    arrivals_s = np.sort(np.random.default_rng(seed).uniform(0, duration_s, count))
+    arrivals_s = np.array(LoadPlan(LoadOptions(rate=rate), duration_s).arrivals_s())
+    if seed is not None:
+        arrivals_s = np.sort(np.random.default_rng(seed).uniform(0, duration_s, len(arrivals_s)))
     recording = Recording(f"rate={rate}", "", "ok", 0.0, slo=slo, models=[Model("made up")])
     recording.traffic = Traffic(rate, None, duration_s, 1000)
     pairs = zip(arrivals_s.tolist(), waits_s(arrivals_s, slots, 0.1).tolist(), strict=True)

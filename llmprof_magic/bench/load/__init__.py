@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from llmprof_magic.analysis.capacity import LoadCurve
 from llmprof_magic.analysis.rows import RowAnalysis
@@ -30,7 +30,7 @@ from llmprof_magic.display.progress import current_progress
 from llmprof_magic.errors import OptionError
 from llmprof_magic.options import RepeatOptions, SamplingOptions, as_list, refuse_unknown, takes
 
-_WANTED_REQUESTS, _LONGEST_DEFAULT_S = 150, 30.0
+_LATENCIES_IN_A_LOAD, _LONGEST_DEFAULT_S = 60, 60
 
 
 @takes(LoadLimits, SamplingOptions)
@@ -54,7 +54,8 @@ def load_test(
     Args:
         fn: Sends one request; it may be async. A stream that it returns is read to its end.
         prompts: Taken in turn, over all loads. Any objects, or the `Path` of a file of prompts.
-        duration: The seconds of each load. The default is 10, or up to 30 at a low rate.
+        duration: The seconds of each load. The default is 60 times the warm-up's latency, from 10
+            to 60.
         warmup: The requests before the first load, which go one by one and are not measured.
     """
     refuse_unknown(options, LoadLimits, SamplingOptions)
@@ -66,17 +67,17 @@ def load_test(
     data, entries = ComparisonData([], sampling.label or "Load test"), list[RowAnalysis]()
 
     def plan_of(**load: Any) -> LoadPlan:
-        checked = LoadOptions(**load, **limits)
-        usual_s = min(_WANTED_REQUESTS / (checked.rate or _WANTED_REQUESTS), _LONGEST_DEFAULT_S)
-        return LoadPlan(checked, timing.duration or max(round(usual_s), DEFAULT_DURATION_S))
+        usual_s = min(round(_LATENCIES_IN_A_LOAD * (latency_s or 0)), _LONGEST_DEFAULT_S)
+        duration_s = timing.duration or max(usual_s, DEFAULT_DURATION_S)
+        return LoadPlan(LoadOptions(**load, **limits), duration_s)
 
-    def searching(latency_s: float | None) -> Iterator[LoadPlan]:
+    def searching() -> Iterator[LoadPlan]:
         yield plan_of(rate=search.first_rate(latency_s)) if sampling.slo else plan_of(users=1)
         while len(entries) < search.MOST_LOADS and (curve := LoadCurve.of(entries)):
             if not sampling.slo and (count := search.next_users(curve)):
                 yield plan_of(users=count)
             elif sampling.slo and (rate := search.next_rate(curve)):
-                if rate * (timing.duration or DEFAULT_DURATION_S) > MOST_REQUESTS:
+                if rate * plan_of(users=1).duration_s > MOST_REQUESTS:
                     return
                 yield plan_of(rate=rate)
             else:
@@ -89,7 +90,9 @@ def load_test(
         entries.append(RowAnalysis(data.rows[-1], data.metrics))
         data.rows.sort(key=lambda row: row.variables[name] or 0)
 
-    plans = [plan_of(**load) for load in _loads(rates, users)]
+    loads, latency_s = _loads(rates, users), cast(float | None, None)
+    for load in loads:  # A wrong one is refused before anything is sent.
+        plan_of(**load)
     shown, results = current_progress(progress, live=live, card=live), list[Comparison]()
     with (
         interrupt_explained(),
@@ -99,7 +102,7 @@ def load_test(
     ):
         runner = LoadRunner(body, host, shown, journal)
         latency_s = runner.warm_up(timing.warmup, plan_of(users=1).deadline_s)
-        for plan in plans or searching(latency_s):
+        for plan in [plan_of(**load) for load in loads] or searching():
             label = f"{'rate' if plan.options.rate else 'users'}={plan.traffic.amount:g}"
             runner.measure(plan, sampling.replace(label=label), keep)
             journal.end_result()
