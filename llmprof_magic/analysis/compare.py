@@ -46,7 +46,7 @@ class ComparisonAnalysis:
     def memory_key(self) -> str:
         """The narrowest peak that holds every row's model."""
         models = [m for entry in self.measured for m in entry.recording.models if m.device]
-        on_gpus = ("torch_peak_bytes", "vram_process_peak_bytes", "vram_peak_bytes")
+        on_gpus = ("torch_peak_bytes", "vram_process_peak_bytes", "vram_need_bytes")
         keys: tuple[str, ...] = ()
         if all(model.device != "cpu" for model in models):
             # A whole device's VRAM is ours only if a model is known to be on it.

@@ -19,7 +19,7 @@ _HARDWARE = {
 }
 _MOST_NAMED = 4
 # A row's own notes that say nothing of the comparison, or that it has in words of its own.
-_NOT_REPEATED = ("cold_run", "counted_in_chunks", "traced", "drawn_while_busy")
+_NOT_REPEATED = ("cold_run", "counted_in_chunks", "traced", "drawn_while_busy", "energy_rough")
 
 
 def comparison_notes(analysis: ComparisonAnalysis) -> list[Note]:

@@ -24,6 +24,7 @@ LINE_KEYS = (
     "gpu_energy_j",
     "cpu_energy_j",
     "output_tokens",
+    "energy_rough",
 )
 _SUMS = ("cpu_s", "gpu_energy_j", "cpu_energy_j")
 
@@ -76,6 +77,9 @@ def line_rows(analysis: Analysis) -> list[dict[str, Any]]:
                 "ram_increase_bytes": _increase(ram[place] for place in own),
                 "torch_increase_bytes": _increase(torch[place] for place in own),
                 "output_tokens": total(tokens.get(line, [0])) if recording.calls else None,
+                "energy_rough": analysis.is_brief(
+                    Interval(visits[place].start_s, visits[place].end_s) for place in own
+                ),
             }
         )
     return rows

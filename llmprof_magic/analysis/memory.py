@@ -27,6 +27,7 @@ class Breakdown(NamedTuple):
     kv_bytes_per_token: int | None
     other_bytes: int | None
     allocator_slack_bytes: int | None
+    """What torch had only cached. It is no part of `peak_bytes`."""
     other_processes_bytes: int | None
     unattributed_bytes: int | None
     """Other processes and our CUDA context, where the driver does not tell them apart."""
@@ -45,16 +46,18 @@ def breakdown(analysis: Analysis) -> Breakdown:
     in_vram = any(place.startswith("cuda") for place in on_device) or (
         not weights and bool(summary["torch_peak_bytes"] or summary["vram_process_peak_bytes"])
     )
+    if recording.failed_allocation and recording.failed_allocation.memory == "RAM" and in_vram:
+        in_vram, on_device = False, {}
+        cache_bytes = max((cache.host_bytes for cache in _caches(recording)), default=None)
+    else:
+        cache_bytes = _cache_peak(recording, in_vram=in_vram)
     resident = sum(on_device.values()) if on_device else weights.get("cpu", 0)
-    cache_bytes = _cache_peak(recording, in_vram=in_vram)
     largest = max(_caches(recording), key=lambda cache: cache.peak_bytes, default=None)
     per_token = largest and largest.token_bytes + sum(size for _, size in largest.windows)
     if largest and largest.unexplained:
         per_token = largest.quantised_token_bytes
     sizes = _on_gpus(analysis) if in_vram else _on_host(analysis, unified=bool(on_device))
-    other = sizes["peak_bytes"] and (
-        sizes["peak_bytes"] - resident - (cache_bytes or 0) - (sizes["allocator_slack_bytes"] or 0)
-    )
+    other = sizes["peak_bytes"] and sizes["peak_bytes"] - resident - (cache_bytes or 0)
     return Breakdown(
         device="VRAM" if in_vram else "RAM",
         weights_bytes=sum(weights.values()) if weights else None,
@@ -101,6 +104,8 @@ def _on_host(analysis: Analysis, *, unified: bool) -> dict[str, Any]:
     server = analysis.summary["children_ram_peak_bytes"]
     if recording.pids and server and not recording.weights:  # The model is in the server.
         peak, others = server, None if others is None else max(others - server, 0) + (peak or 0)
+    if unified and mps and others is not None:  # The system counts it as in use, but not as ours.
+        others = max(others - round(analysis.series("mps_driver_bytes").values[-1]), 0)
     return {
         "peak_bytes": (mps and round(mps)) if unified else peak,
         "allocator_slack_bytes": None,
@@ -115,15 +120,15 @@ def _on_gpus(analysis: Analysis) -> dict[str, Any]:
     allocated = recording.counters.torch_peak_bytes
     names = [name for name in recording.tracks if name.endswith("_torch")]
     pools = Series.total([analysis.series(f"{name}_reserved_bytes") for name in names]).peak()
-    reserved = allocated and max(allocated, round(pools or 0))
+    reserved = round(pools or allocated or 0)
     listed, whole = (analysis.summary[f"vram_{key}_bytes"] for key in ("process_peak", "peak"))
-    # The driver is sampled, and may have missed the moment that torch's counter caught.
-    ours = max(round(listed or 0), reserved or 0) or None
-    rest = None if whole is None or ours is None else max(round(whole) - ours, 0)
+    # The driver and the pools are sampled, and may have missed the moment that the counter caught.
+    held = max(round(listed or 0), reserved)
+    rest = None if whole is None or not held else max(round(whole) - held, 0)
     capacities = [each.gpu.vram_total_bytes for each in gpus]
     return {
-        "peak_bytes": ours,
-        "allocator_slack_bytes": reserved - allocated if reserved and allocated else None,
+        "peak_bytes": held - reserved + (allocated or 0) or None,
+        "allocator_slack_bytes": None if allocated is None else max(reserved - allocated, 0),
         "other_processes_bytes": rest if listed else None,
         "unattributed_bytes": None if listed else rest,
         "limit_bytes": sum(filter(None, capacities)) if gpus and all(capacities) else None,

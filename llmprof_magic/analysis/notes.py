@@ -68,6 +68,7 @@ def caveats(analysis: Analysis) -> list[Note]:
         *_trace_caveats(analysis),
         *_stall_caveat(analysis.recording),
         *_gpu_caveats(analysis),
+        *_roughness(analysis),
     ]
 
 
@@ -225,6 +226,12 @@ def _hardware_unknowns(analysis: Analysis) -> Iterator[Note]:
         yield Note("no_power_limit_w", "The driver reports no power limit.")
     if any(gpu.util for gpu in gpus) and summary["gpu_util_mean_pct"] is None:
         yield Note("no_gpu_util_mean_pct", "Mean GPU use is unknown: there were too few readings.")
+    if "gpu_util_mean_pct" in analysis.rough_keys:
+        message = "The driver's GPU use lags by up to a second, so over a few seconds it is rough."
+        yield Note("use_rough", message)
+    if summary["gpu_energy_j"] and summary["gpu_idle_power_w"] is None:
+        message = "The card was not seen idle. For the energy above idle, begin with a short sleep."
+        yield Note("no_gpu_energy_above_idle_j", message)
     if summary["torch_peak_bytes"] is None:
         yield Note("no_torch_peak_bytes", "torch held no CUDA memory, so it has no peak.")
     if summary["children_ram_peak_bytes"] is None:
@@ -273,9 +280,21 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
     if summary["requests"] and summary["cost_per_million_tokens"] is None:
         message = "A cost needs --price-per-hour, and output that is counted in tokens."
         yield Note("no_cost_per_million_tokens", message)
-    phases = analysis.phase_rows
-    if any(row["gpu_energy_j"] and row["duration_s"] < MIN_COUNTER_INTERVAL_S for row in phases):
-        yield Note("energy_rough", "The energy of a phase shorter than a second is rough.")
+
+
+def _roughness(analysis: Analysis) -> Iterator[Note]:
+    rough, totals = analysis.rough_keys, analysis.gpu_totals
+    brief = [r["name"] for r in analysis.phase_rows if r["gpu_energy_j"] and r["energy_rough"]]
+    brief += ["a token"] * ("gpu_energy_per_token_j" in rough)
+    brief += ["the run"] * ("gpu_energy_j" in rough)
+    if brief:
+        measured = all(each.gpu.responses for each in analysis.used_gpus)
+        basis = "as measured on this card" if measured else "unless doctor --verify finds otherwise"
+        yield Note(
+            "energy_rough",
+            f"The GPU energy of {listed(brief)} is rough (≈): the sensor needs "
+            f"{show('_s', totals.shortest_s)} at a stretch, {basis}.",
+        )
 
 
 def _names(gpus: list[GpuReadings]) -> str:

@@ -64,7 +64,8 @@ def _check_figure(
     change = abs(ratio.value - 1)
     if loss.value <= 1 or change <= tolerance:
         return
-    if key.endswith("peak_bytes") and not _really_grew(entry, baseline, key, tolerance):
+    is_peak = key.endswith(("peak_bytes", "need_bytes"))
+    if is_peak and not _really_grew(entry, baseline, key, tolerance):
         return
     ours, theirs = (show(key, each.metrics[key]) for each in (entry, baseline))
     finding = f"{printable(entry.label, 70)}: {key} is {change:.0%} worse ({theirs} to {ours})"

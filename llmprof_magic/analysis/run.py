@@ -1,15 +1,22 @@
 """The analysis of one run: its summary, and the same metrics for its spans and phases."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from llmprof_magic.analysis.gpu import GpuReadings, GpuTotals
+from llmprof_magic.analysis.gpu import SHORTEST_FOR_USE_S, GpuReadings, GpuTotals
 from llmprof_magic.analysis.gpu_steps import step_metrics
-from llmprof_magic.analysis.intervals import Columns, Interval, Intervals, covered_s, phases_of
+from llmprof_magic.analysis.intervals import (
+    Columns,
+    Interval,
+    Intervals,
+    covered_s,
+    phases_of,
+    union,
+)
 from llmprof_magic.analysis.series import Series
 from llmprof_magic.analysis.slo import Attainment
 from llmprof_magic.analysis.tokens import Tokens, total
@@ -38,6 +45,7 @@ REQUEST_KEYS = (
     "dispatch_delay_s",
     "execution",
 )
+_UNSEEN_S = 0.005
 _AGGREGATE = {"peak": Series.peaks, "mean": Series.means, "increase": Series.increases}
 
 
@@ -127,10 +135,48 @@ class Analysis:
             "overhead_cpu_s": recording.counters.overhead_cpu_s,
             **self._over_the_run,
             **self.token_metrics(self.tokens),
+            **self.gpu_totals.need(),
+            **self._above_idle(),
             **self.attainment.metrics,
             **step_metrics(recording),
             "load_s": load_s or None,
         }
+
+    def _above_idle(self) -> Metrics:
+        # After a warm-up the card is never idle, but it may have been before.
+        parts = filter(None, [self, self.warmup, self.load])
+        if not (idle_w := next(filter(None, (part.gpu_totals.idle_w for part in parts)), None)):
+            return {}
+        whole_j, tokens = self._over_the_run["gpu_energy_j"], self.tokens
+        each_j = self.token_metrics(tokens)["gpu_energy_per_token_j"]
+        each_s = covered_s(tokens.busy) / (tokens.metrics.get("output_tokens") or 1)
+        return {
+            "gpu_idle_power_w": idle_w,
+            "gpu_energy_above_idle_j": whole_j and max(whole_j - idle_w * self.recording.wall_s, 0),
+            "gpu_energy_above_idle_per_token_j": each_j and max(each_j - idle_w * each_s, 0),
+        }
+
+    def is_brief(self, intervals: Iterable[Interval]) -> bool:
+        """Whether they are too short for a GPU's energy, however many there are."""
+        if self.recording.interleaving:  # The sensors still showed the candidate before.
+            intervals = [*intervals]
+        else:  # A gap that no sensor can see does not matter.
+            intervals = union(Interval(each.start_s, each.end_s + _UNSEEN_S) for each in intervals)
+        lengths_s = np.array([each.end_s - each.start_s for each in intervals])
+        brief_s = lengths_s[lengths_s < self.gpu_totals.shortest_s].sum()
+        return bool(self.gpus and brief_s >= 0.25 * lengths_s.sum())
+
+    @cached_property
+    def rough_keys(self) -> set[str]:
+        """The keys of the summary for which the GPU's sensors are too slow."""
+        rough = set()
+        if self.is_brief(Interval(run.start_s, run.end_s) for run in self.runs):
+            rough |= {"gpu_energy_j", "gpu_energy_above_idle_j", "gpu_power_mean_w"}
+        if self.is_brief(self.tokens.busy):
+            rough |= {"gpu_energy_per_token_j", "gpu_energy_above_idle_per_token_j"}
+        if self.recording.wall_s < SHORTEST_FOR_USE_S:
+            rough.add("gpu_util_mean_pct")
+        return {key for key in rough if self.summary[key] is not None}
 
     def token_metrics(self, tokens: Tokens) -> Metrics:
         """Return the metrics of some requests, with the energy and the money that a token took."""
@@ -209,6 +255,7 @@ class Analysis:
     def phase_rows(self) -> list[dict[str, Any]]:
         rows = [
             {"name": name, "duration_s": covered_s(intervals), **self.over(intervals)}
+            | {"energy_rough": self.is_brief(intervals)}
             for name, intervals in self._phases.items()
         ]
         if not self.watched_the_engine:
@@ -216,12 +263,13 @@ class Analysis:
             rows = [row | unknown for row in rows]
         if self.load:
             metrics = {key: self.load.summary.get(key) for key in self.hardware_keys}
+            metrics["energy_rough"] = "gpu_energy_j" in self.load.rough_keys
             rows.insert(0, {"name": "load", "duration_s": self.load.recording.wall_s, **metrics})
         return rows
 
     @cached_property
     def span_rows(self) -> list[dict[str, Any]]:
-        spans = self.recording.spans
+        spans, shortest_s = self.recording.spans, self.gpu_totals.shortest_s
         rows = self.over_each([Interval(span.start_s, span.end_s, span.counters) for span in spans])
         counts: list[list[int | None]] = [[] for _ in spans]
         for call in self.recording.calls:
@@ -232,5 +280,6 @@ class Analysis:
         return [
             {"name": span.name, "start_s": span.start_s, "duration_s": span.duration_s, **row}
             | {"requests": len(own), "output_tokens": total(own or [0])}
+            | {"energy_rough": span.duration_s < shortest_s}
             for span, row, own in zip(spans, rows, counts, strict=True)
         ]

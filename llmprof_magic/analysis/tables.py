@@ -54,11 +54,12 @@ def gpus(analysis: Analysis) -> pd.DataFrame:
 
 def spans(analysis: Analysis) -> pd.DataFrame:
     keys = ["name", "start_s", "duration_s", *analysis.hardware_keys, "requests", "output_tokens"]
-    return _with_counts(_table(analysis.span_rows, keys))
+    return _with_counts(_table(analysis.span_rows, [*keys, "energy_rough"]))
 
 
 def phases(analysis: Analysis) -> pd.DataFrame:
-    return _table(analysis.phase_rows, ["name", "duration_s", *analysis.hardware_keys])
+    keys = ["name", "duration_s", *analysis.hardware_keys, "energy_rough"]
+    return _table(analysis.phase_rows, keys)
 
 
 def lines(analysis: Analysis) -> pd.DataFrame:

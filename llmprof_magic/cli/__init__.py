@@ -6,8 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from llmprof_magic import doctor
-from llmprof_magic.cli import bench, report, run, tune
+from llmprof_magic.cli import bench, doctor, report, run, tune
 from llmprof_magic.data.units import printable
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.options import Parser
@@ -21,13 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="llmprof", description="Profile language-model inference.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("bench", bench), ("tune", tune), ("run", run), ("report", report)):
+    for module in (bench, tune, run, report, doctor):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_options(command)
         command.set_defaults(act=module.act)
-    commands.add_parser("doctor", help="List each sensor: working, or why not.").set_defaults(
-        act=lambda _: print(doctor.report())
-    )
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # A console may lack a model's letters.
     try:

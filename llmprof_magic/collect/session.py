@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 
 from llmprof_magic import faults, headroom
 from llmprof_magic.collect import interrupts, overhead, torch_cuda
+from llmprof_magic.collect.allocations import failed_allocation
 from llmprof_magic.collect.collector import Collector, Context
 from llmprof_magic.collect.engines import EngineHooks
 from llmprof_magic.collect.environment import describe_environment
@@ -223,7 +224,9 @@ class Session:
             recording.status = status
             # Only the error's type is kept: its message may quote a prompt.
             recording.error = type(error).__name__ if status == "error" else None
-            recording.out_of_memory = error is not None and is_out_of_memory(error)
+            if error is not None and is_out_of_memory(error):
+                recording.out_of_memory = True
+                recording.failed_allocation = failed_allocation(error)
             self._recording = recording
             self._on_stop(recording)
 

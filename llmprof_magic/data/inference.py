@@ -120,6 +120,8 @@ class Call:
     """Whether the prefill scored every position, and not just the last."""
     keeps: list[str] = field(default_factory=list)
     """What it kept of every step beside the tokens, such as "scores"."""
+    most_new_tokens: int | None = None
+    """How many tokens a row was allowed to gain."""
     execution: int | None = None
     """Under load, the number of the execution that made it."""
 

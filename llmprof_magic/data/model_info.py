@@ -28,6 +28,7 @@ class Architecture:
     """The longest sequence that it takes."""
     unusual: str | None = None
     """What it has beside attention and feed-forward blocks of known sizes."""
+    key_value_heads: int | None = None
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,26 @@ class Event:
     details: dict[str, Value] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Response:
+    """How a sensor follows a step of the load, as `doctor --verify` measured it."""
+
+    lag_s: float
+    step_s: float
+    """The time between two of its values."""
+
+
+@dataclass
+class FailedAllocation:
+    """The figures in the error of an allocation that failed."""
+
+    memory: Literal["RAM", "VRAM"] | None = None
+    asked_bytes: int | None = None
+    free_bytes: int | None = None
+    cached_bytes: int | None = None
+    """What torch had reserved and was not using."""
+
+
 @dataclass
 class Gpu:
     """A watched GPU. Its readings are the columns that start with `prefix`."""
@@ -78,6 +98,8 @@ class Gpu:
     vram_total_bytes: int | None = None
     power_limit_w: float | None = None
     power_reading: Literal["instant", "averaged"] | None = None
+    responses: dict[str, Response] = field(default_factory=dict)
+    """Those of "power_w" and "energy_j", where they have been measured."""
 
     @property
     def prefix(self) -> str:
@@ -159,6 +181,7 @@ class Recording(Measurements):
     interleaving: str | None = None
     """An id shared by recordings that took turns, whose runs therefore pair up in order."""
     out_of_memory: bool = False
+    failed_allocation: FailedAllocation | None = None
     pids: list[int] = field(default_factory=list)
     cpu_watts: float | None = None
     """The user's figure for the CPU's power at full load."""

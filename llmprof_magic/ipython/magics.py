@@ -74,7 +74,7 @@ openai, anthropic and ollama clients are seen as they are. For another engine, l
 over llmprof_magic.stream(tokens); for a plain module, use llmprof_magic.watch.
 Name an interval of the timeline with `with llmprof_magic.span("name"):`.
 llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
-which sensors work here. After a kernel dies or is restarted:
+which sensors work here (--verify checks them). After a kernel dies or is restarted:
 {recovery.HOW_TO_RECOVER}
 A run resets torch's and the system's peak-memory counters as it starts,
 unless --no-reset-peaks is given.
@@ -142,10 +142,15 @@ class LLMProfMagics:
         return comparison
 
     def doctor(self, line: str) -> None:
-        """List each sensor: working, or why not and how to get it."""
-        if line.strip():
-            raise UsageError("%llmprof_doctor takes no arguments.")
-        print(doctor.report())
+        """List each sensor: working, or why not and how to get it.
+
+        With --verify [--gpu I], plant known loads and check our figures against independent ones.
+        """
+        parser = Parser(add_help=False)
+        doctor.DoctorOptions.add_flags(parser)
+        with as_usage_errors():
+            given = parser.parse_args(line.partition("#")[0].split())
+            doctor.examine(doctor.DoctorOptions.pick(vars(given)))
 
     cell.__doc__ = line.__doc__ = MANUAL
 

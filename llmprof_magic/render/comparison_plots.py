@@ -186,14 +186,14 @@ def _curves(entry: RowAnalysis, points: int) -> dict[tuple[str, str], Curve | No
     tokens = downsample(ends_s[order], gains[order].cumsum(), points) if gains.any() else None
     vram, power = (
         downsample(each.t_s, each.values, points) if each else None
-        for each in (totals.vram, totals.power)
+        for each in (totals.in_use, totals.power)
     )
     declared = [channel for channel in recording.channels if channel.panel]
     whose, prefix = (" of --pid", "children_") if recording.pids else ("", "")
     return {
         ("Tokens generated", ""): tokens,
         (f"RAM{whose}", "_bytes"): curves.get(recording, f"{prefix}ram_bytes"),
-        ("VRAM", "_bytes"): vram,
+        ("VRAM in use", "_bytes"): vram,
         ("GPU power", "_w"): power,
         (f"CPU{whose}", "_pct"): curves.get(recording, f"{prefix}cpu_pct"),
     } | {(f"{c.panel}: {c.label}", c.column): curves.get(recording, c.column) for c in declared}

@@ -147,7 +147,8 @@ class ComparisonReport:
         if not entry.measured and entry.metrics[key] is None:
             return Cell("")
         tokens = self._analysis.break_even_tokens(entry) if key == "setup_s" else None
-        return Cell(show(key, entry.metrics[key]), detail=f"{tokens:,} tok" if tokens else "")
+        text = "≈ " * (key in entry.analysis.rough_keys) + show(key, entry.metrics[key])
+        return Cell(text, detail=f"{tokens:,} tok" if tokens else "")
 
     def _ratio(self, entry: RowAnalysis) -> Cell:
         value, low, high = self._analysis.ratio(entry) or (None, None, None)

@@ -78,7 +78,9 @@ def _figure(row: dict[str, Any], key: str) -> str:
     if key.endswith("_bytes"):
         return f"+{show(key, value)}" if value and value >= MIB else ""
     if key.endswith("_j") and value:
-        rough = row["duration_s"] < MIN_COUNTER_INTERVAL_S or not row["exact"]
+        rough = (
+            row["energy_rough"] or row["duration_s"] < MIN_COUNTER_INTERVAL_S or not row["exact"]
+        )
         return "" if (row["share_pct"] or 0) < 0.5 else ("≈ " if rough else "") + show(key, value)
     return show(key, value) if value else ""
 

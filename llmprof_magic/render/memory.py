@@ -31,7 +31,6 @@ class MemoryChart:
             ("weights", memory.resident_weights_bytes, BLUE),
             ("KV cache", memory.kv_cache_bytes, ORANGE),
             (rest, memory.other_bytes, GREEN),
-            ("allocator slack", memory.allocator_slack_bytes, PURPLE),
         )
         self.parts = ours + _known(
             ("other processes", memory.other_processes_bytes, GREY),
@@ -40,13 +39,18 @@ class MemoryChart:
         self.notes = _notes(memory) if self.parts else ["The peak memory is unknown."]
         own, used = (sum(part.size for part in parts) for parts in (ours, self.parts))
         limit = memory.limit_bytes
+        cached = _known(("only cached", memory.allocator_slack_bytes, f"{PURPLE}60"))
         self.bars = []
         # Against a distant limit the parts are slivers, so they also get a bar of their own.
         if ours and (not limit or used < 0.5 * limit):
             self.bars.append(Bar(f"This run: {show('_bytes', own)}", ours, own))
         if limit:
             caption = f"In use: {show('_bytes', used)} of {show('_bytes', max(limit, used))}"
-            self.bars.append(Bar(caption, self.parts, max(limit, used)))
+            if cached:
+                caption += f"; torch has cached {show('_bytes', cached[0].size)} more for reuse"
+            size = max(limit, used + sum(part.size for part in cached))
+            self.bars.append(Bar(caption, self.parts + cached, size))
+        self.parts += cached
 
     def __str__(self) -> str:
         parts = ", ".join(f"{part.name} {show('_bytes', part.size)}" for part in self.parts)

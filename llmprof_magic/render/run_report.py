@@ -180,8 +180,12 @@ class RunReport:
 def _tiles(analysis: Analysis) -> list[Tile]:
     summary, recording = analysis.summary, analysis.recording
     shown = {key: show(key, value) for key, value in summary.items() if value is not None}
+    shown |= {key: f"≈ {shown[key]}" for key in analysis.rough_keys}
     details = _TILES | dict.fromkeys(recording.declared_metrics, "")
     details |= _ON_SEVERAL_GPUS if len(analysis.used_gpus) > 1 else {}
+    if "gpu_energy_above_idle_j" in shown:
+        details["gpu_energy_j"] = "{gpu_energy_above_idle_j} above idle"
+        details["gpu_energy_per_token_j"] = "{gpu_energy_above_idle_per_token_j} above idle"
     if (summary["requests"] or 0) > 1:
         details["ttft_s"] = "median of {requests} requests"
     elif "ttft_s" in shown:
@@ -197,6 +201,12 @@ def _tiles(analysis: Analysis) -> list[Tile]:
         memory = "vram_peak_bytes" if on_gpu and "vram_peak_bytes" in shown else "ram_peak_bytes"
         keys = [key for key in dict.fromkeys([*lead, memory, *keys]) if key in shown]
     titles = {key: analysis.metrics[key].title for key in keys}
+    if (summary["vram_cached_bytes"] or 0) > 0.05 * (summary["vram_need_bytes"] or 0):
+        titles["vram_peak_bytes"], shown["vram_peak_bytes"] = (
+            "VRAM in use",
+            shown["vram_need_bytes"],
+        )
+        details["vram_peak_bytes"] = "{vram_need_pct}, +{vram_cached_bytes} cached"
     if recording.pids:
         titles["children_ram_peak_bytes"] = "Peak RAM of --pid"
     if any(call.in_chunks for call in recording.calls):
@@ -225,8 +235,8 @@ def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
     """Return a row for each phase and for each name of a span, and a note on any left out."""
 
     def cell(row: Mapping[str, Any], key: str) -> str:
-        rough = key.endswith("_j") and row[key] and row["duration_s"] < MIN_COUNTER_INTERVAL_S
-        return ("≈ " if rough else "") + show(key, row[key])
+        brief = row["energy_rough"] or row["duration_s"] < MIN_COUNTER_INTERVAL_S
+        return ("≈ " if key.endswith("_j") and row[key] and brief else "") + show(key, row[key])
 
     by_name: dict[str, list[Interval]] = {}
     for span in analysis.recording.spans:
@@ -238,6 +248,7 @@ def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
         {
             "name": printable(name, 60) + (f" ({len(each):,} times)" if each[1:] else ""),
             "duration_s": covered_s(each),
+            "energy_rough": analysis.is_brief(each),
             **analysis.over(union(each)),
         }
         for name, each in by_name.items()
@@ -246,6 +257,8 @@ def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
     phases = [] if analysis.recording.traffic else analysis.phase_rows  # They overlap throughout.
     rows = phases + spans
     keys = [key for key in _INTERVAL_COLUMNS if any(row[key] is not None for row in rows)]
+    if "torch_peak_bytes" in keys and analysis.summary["vram_cached_bytes"]:
+        keys = [key for key in keys if key != "vram_peak_bytes"]  # It would show only the cache.
     body = [[row["name"], *(cell(row, key) for key in keys)] for row in rows]
     kind = "Phase" if not spans else "Phase or span" if phases else "Span"
     notes = []
@@ -299,7 +312,7 @@ def _model_and_hardware(recording: Recording) -> str:
 
 
 def _gpu_lines(analysis: Analysis) -> Iterator[str]:
-    for row in (gpu.row() for gpu in analysis.gpus):
+    for gpu, row in ((gpu, gpu.row()) for gpu in analysis.gpus):
         parts = [
             f"{title} {show(peak, row[peak])}"
             + (f" of {show(limit, row[limit])} ({show(share, row[share])})" if row[limit] else "")
@@ -309,6 +322,8 @@ def _gpu_lines(analysis: Analysis) -> Iterator[str]:
             )
             if row[peak] is not None
         ]
+        if cached := gpu.cached_bytes:
+            parts.insert(1, f"of which {show('_bytes', cached)} only cached")
         yield ", ".join([f"GPU {row['index']}: {printable(row['name'], 80)}", *parts])
 
 

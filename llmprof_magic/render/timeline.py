@@ -182,8 +182,16 @@ class Timeline:
                 f"{gpus[0].prefix}vram_process_bytes", "our processes", spec.ORANGE, 1
             )
             lines += self._line(f"{allocators[0]}_bytes", "torch", spec.GREEN, 2)
+            if self._has_cache(allocators[0]):
+                lines[-1] = replace(lines[-1], label="torch, in use", dashes=())
+                reserved = f"{allocators[0]}_reserved_bytes"
+                lines += self._line(reserved, "with its cache", spec.PURPLE, 2)
         elif lines:
             allocators = []
+            for i, gpu in enumerate(gpus):
+                if self._has_cache(name := f"{gpu.prefix}torch"):
+                    label = f"GPU {gpu.index}, in use by torch"
+                    lines += self._line(f"{name}_bytes", label, PALETTE[i % 8], 2)
         else:
             for i, name in enumerate(allocators):
                 label = f"torch, {name.removesuffix('_torch')}"
@@ -191,6 +199,14 @@ class Timeline:
         return lines, [
             p for name in allocators for p in self._peak(name, "torch's peak", spec.GREEN)
         ]
+
+    def _has_cache(self, allocator: str) -> bool:
+        """Whether torch has at times reserved clearly more than it used."""
+        used, reserved = (
+            self._curves.get(self._recording, f"{allocator}{part}_bytes")
+            for part in ("", "_reserved")
+        )
+        return bool(used and reserved and np.nanmean(reserved[1]) > 1.1 * np.nanmean(used[1]))
 
     def _line(self, column: str, label: str, colour: str, dashes: int = 0) -> list[Line]:
         """Return a column's line, or nothing if it has no reading."""

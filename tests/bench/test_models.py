@@ -7,7 +7,7 @@ import distributed
 import psutil
 import pytest
 import torch
-from support.models import DISTILGPT2, FLAN_T5, SMOLLM, Fatal, saved_tiny
+from support.models import DISTILGPT2, FLAN_T5, SMOLLM, Fatal, reading_standard_input, saved_tiny
 
 from llmprof_magic import OptionError, compare_models
 
@@ -59,7 +59,7 @@ def test_a_crash_loses_one_row_and_a_long_prompt_is_truncated(tmp_path):
         saved_tiny(tmp_path),
         batch_sizes=[1, 2, 3, 4],
         prompts="word " * 600,
-        generate_kwargs={"logits_processor": [Fatal(killed_at=2, raises_at=3)]},
+        generate_kwargs={"logits_processor": [Fatal(2, 3), reading_standard_input]},
         **BRIEF,
     )
     assert list(comparison.table.status) == ["ok", "crashed", "error", "ok"]

@@ -109,3 +109,20 @@ def test_an_estimate_is_dashed_and_never_called_a_measurement(monkeypatch, tmp_p
     assert all("estimate" in line for line in repr(profile).splitlines() if "CPU energy" in line)
     with pytest.raises(OptionError, match="watts"):
         Profiler(cpu_watts=0)
+
+
+@pytest.mark.parametrize(("second_uj", "joules"), [(10**9 + 40, 68), (2 * 10**9, 136)])
+def test_dies_that_show_one_counter_count_once(monkeypatch, tmp_path, second_uj, joules):
+    monkeypatch.setattr(procfs, "ROOT", tmp_path)
+    starts_uj = {
+        tmp_path / f"sys/class/powercap/intel-rapl:{die}": start_uj
+        for die, start_uj in enumerate([10**9, second_uj])
+    }
+    for zone, start_uj in starts_uj.items():
+        zone.mkdir(parents=True)
+        (zone / "name").write_text(f"package-0-die-{zone.name[-1]}\n")
+        (zone / "energy_uj").write_text(f"{start_uj}\n")
+    with Profiler(interval=60) as profiler:
+        for zone, start_uj in starts_uj.items():
+            (zone / "energy_uj").write_text(f"{start_uj + 68 * 10**6}\n")
+    assert profiler.result.summary["cpu_energy_j"] == pytest.approx(joules)

@@ -9,11 +9,13 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 from support.loads import GIB
+from support.recordings import noisy_recording
 from support.tools import clean_environment
 
-from llmprof_magic import OptionError, Profiler, doctor
+from llmprof_magic import OptionError, Profile, Profiler, doctor
 from llmprof_magic.collect.recorder import running
 from llmprof_magic.data.model_info import Model
+from llmprof_magic.data.track import Track
 
 
 def unsupported(*_):
@@ -75,6 +77,47 @@ def test_amd_cards_are_chosen_by_index_and_a_missing_sensor_is_a_line(amdsmi):
         Profiler(gpus=2).start()
     amdsmi.amdsmi_init = unsupported
     assert "amdsmi did not start" in repr(Profiler().start().stop())
+
+
+@pytest.mark.parametrize(
+    ("settings", "calls", "names"),
+    [
+        ({"ROCR": "1"}, "enumeration", ["first"]),
+        ({"ROCR": "1,0", "HIP": "1"}, "enumeration", ["second"]),
+        ({"HIP": "0"}, "kfd", ["second"]),
+        ({"HIP": "0"}, "neither", ["first", "second"]),
+        ({"ROCR": "GPU-0123"}, "enumeration", ["first", "second"]),
+    ],
+)
+def test_the_visible_amd_cards_are_watched_or_a_note_says_that_all_are(
+    amdsmi, monkeypatch, settings, calls, names
+):
+    for name, value in settings.items():
+        monkeypatch.setenv(f"{name}_VISIBLE_DEVICES", value)
+    if calls != "enumeration":
+        del amdsmi.amdsmi_get_gpu_enumeration_info
+    if calls == "kfd":
+        amdsmi.amdsmi_get_gpu_kfd_info = lambda card: {"node_id": 2 + (card == "first")}
+    profile = Profiler().start().stop()
+    assert list(profile.gpus.uuid) == names
+    assert ("gpus_ambiguous" in profile.note_codes) == (len(names) == 2)
+
+
+def test_amdsmi_is_opened_again_after_another_library_has_shut_it_down(amdsmi):
+    working = dict(vars(amdsmi))
+    with Profiler(gpus=0, interval=60) as profiler:
+        vars(amdsmi).update({name: unsupported for name in working if "_get_" in name})
+        working["amdsmi_get_gpu_vram_usage"] = lambda _: {"vram_used": 8192}
+        amdsmi.amdsmi_init = lambda: vars(amdsmi).update(working)
+    assert profiler.result.summary["vram_peak_bytes"] == 8 * GIB
+
+
+def test_what_mps_holds_is_not_also_other_processes_memory():
+    recording = noisy_recording(gpus=0)
+    recording.tracks["mps"] = Track(0.1, [0.0], {"mps_driver_bytes": [6 * GIB]})
+    recording.weights, recording.others_ram_bytes = {"mps:0": 5 * GIB}, 8 * GIB
+    memory = Profile(recording).memory
+    assert (memory["peak_bytes"], memory["other_processes_bytes"]) == (6 * GIB, 2 * GIB)
 
 
 @pytest.fixture

@@ -67,6 +67,14 @@ class FakeCuda:
         self.peak[index] = max(self.peak[index], self.current[index])
         self._reserved[index] = max(self._reserved[index], self.current[index])
 
+    def out_of_memory(self, asked="2.00 GiB", free="512.00 MiB", cached="100.00 MiB"):
+        """The error, in torch's words."""
+        return RuntimeError(
+            f"CUDA out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of 16.00 "
+            f"GiB of which {free} is free. Of the allocated memory 12.00 GiB is allocated by "
+            f"PyTorch, and {cached} is reserved by PyTorch but unallocated."
+        )
+
     def is_initialized(self):
         return self._initialized
 

@@ -134,6 +134,12 @@ class Fatal:
         return scores
 
 
+def reading_standard_input(input_ids, scores):
+    """A logits processor that waits for ever if standard input is still the parent's pipe."""
+    assert os.read(0, 1) == b""
+    return scores
+
+
 def dictated(text, slow_token=None, **options):
     """A profile in which distilgpt2 is made to say `text`."""
     model, tokenizer = pretrained(DISTILGPT2)

@@ -2,6 +2,9 @@
  *
  * Tests plant loads with sim_set and faults with sim_fail. It proves our use of the binding,
  * not the behaviour of a driver. -DOLD_DRIVER leaves out the calls that old drivers lack.
+ *
+ * A card with `published` set behaves as real ones are reported to: its power is looked at for
+ * 25 ms of every 100, its utilisation is that of the last whole second, and each call takes 3 ms.
  */
 #include <pthread.h>
 #include <stdint.h>
@@ -15,12 +18,12 @@ enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, TOO_SM
 enum { CARDS = 8, CHANGES = 4096, FAULTS = 32, PROCESSES = 8, POWER_INSTANT = 186 };
 typedef unsigned long long u64;
 
+typedef struct { struct { double at_s, value; } change[CHANGES]; int count; } History;
 typedef struct {
-    double total, used, reserved, limit_w, util, temperature, sm_mhz, memory_mhz, throttle;
-    double mig_used, mig_total, field_error, energy_scale;
+    double total, used, reserved, limit_w, temperature, sm_mhz, memory_mhz, throttle;
+    double mig_used, mig_total, field_error, energy_scale, power_scale, published, lag_s;
     char name[96];
-    struct { double at_s, watts; } power[CHANGES];
-    int changes;
+    History power_w, util;
     struct { unsigned pid; u64 bytes; } process[PROCESSES];
     unsigned processes;
 } Card;
@@ -38,6 +41,31 @@ static double now_s(void) {
     return t.tv_sec + t.tv_nsec / 1e9;
 }
 
+static int add(History *h, double at_s, double value) {
+    if (h->count == CHANGES) return 0;
+    h->change[h->count].at_s = at_s, h->change[h->count].value = value;
+    return __atomic_add_fetch(&h->count, 1, __ATOMIC_RELEASE);
+}
+
+static double area_until(History *h, double end_s) {
+    double area = 0;
+    for (int i = 0, n = h->count; i < n && h->change[i].at_s < end_s; i++) {
+        double next_s = i + 1 < n && h->change[i + 1].at_s < end_s ? h->change[i + 1].at_s : end_s;
+        area += h->change[i].value * (next_s - h->change[i].at_s);
+    }
+    return area;
+}
+
+static double latest(History *h) { return h->change[h->count - 1].value; }
+static double mean(History *h, double end_s, double length_s) {
+    return (area_until(h, end_s) - area_until(h, end_s - length_s)) / length_s;
+}
+
+/* The last moment at which a sensor with this period was renewed, less the card's lag. */
+static double renewed_s(Card *c, double period_s) {
+    return (u64)(now_s() / period_s) * period_s - c->lag_s;
+}
+
 /* ---- What tests call ---- */
 
 void sim_reset(int count) {
@@ -47,8 +75,8 @@ void sim_reset(int count) {
         Card *c = &cards[i];
         c->total = 16.0 * (1 << 30), c->used = 1 << 30, c->reserved = 300 << 20;
         c->limit_w = 250, c->temperature = 40, c->sm_mhz = 1400, c->memory_mhz = 5000;
-        c->throttle = 1, c->energy_scale = 1;
-        c->power[0].at_s = now_s() - 100, c->power[0].watts = 50, c->changes = 1;
+        c->throttle = c->energy_scale = c->power_scale = 1;
+        add(&c->power_w, now_s() - 100, 50), add(&c->util, now_s() - 100, 0);
         strcpy(c->name, "Simulated GPU");
         handles[i][0] = (Handle){i, 0}, handles[i][1] = (Handle){i, 1};
     }
@@ -61,14 +89,11 @@ __attribute__((constructor)) static void start(void) {
 
 int sim_set(int index, const char *key, double value) {
     Card *c = &cards[index];
-    if (!strcmp(key, "power_w") && c->changes < CHANGES) {
-        c->power[c->changes].at_s = now_s(), c->power[c->changes].watts = value;
-        __atomic_add_fetch(&c->changes, 1, __ATOMIC_RELEASE);
-        return 1;
-    }
+    if (!strcmp(key, "power_w")) return add(&c->power_w, now_s(), value);
+    if (!strcmp(key, "util")) return add(&c->util, now_s(), value);
 #define KEY(field) if (!strcmp(key, #field)) return c->field = value, 1;
-    KEY(total) KEY(used) KEY(limit_w) KEY(util) KEY(temperature) KEY(sm_mhz) KEY(throttle)
-    KEY(mig_used) KEY(mig_total) KEY(field_error) KEY(energy_scale)
+    KEY(total) KEY(used) KEY(limit_w) KEY(temperature) KEY(sm_mhz) KEY(throttle) KEY(mig_used)
+    KEY(mig_total) KEY(field_error) KEY(energy_scale) KEY(power_scale) KEY(published) KEY(lag_s)
     return 0;
 }
 
@@ -106,6 +131,7 @@ static int fault(const char *call, int index) {
             if (++faults[i].seen % faults[i].every == 0)
                 code = faults[i].code, delay_s = faults[i].delay_s;
     pthread_mutex_unlock(&lock);
+    if (index >= 0 && index < CARDS && cards[index].published) delay_s += 0.003;
     if (delay_s) usleep(delay_s * 1e6);
     return code;
 }
@@ -116,14 +142,8 @@ static int fault(const char *call, int index) {
     if (code) return code
 #define CARD(handle) ENTER(handle->index); Card *c = &cards[handle->index]; (void)c
 
-static double joules_until(Card *c, double end_s) {
-    double joules = 0;
-    for (int i = 0, n = c->changes; i < n && c->power[i].at_s < end_s; i++) {
-        double next_s = i + 1 < n && c->power[i + 1].at_s < end_s ? c->power[i + 1].at_s : end_s;
-        joules += c->power[i].watts * (next_s - c->power[i].at_s);
-    }
-    return joules;
-}
+/* A real reading never stays quite the same. */
+static double ripple_w(Card *c) { return c->published * ((u64)(now_s() * 10) % 3) / 10; }
 
 int nvmlInitWithFlags(unsigned flags) {
     int code = fault(__func__, -1);
@@ -177,8 +197,8 @@ int nvmlDeviceGetMemoryInfo(Handle *h, u64 out[3]) {
 }
 int nvmlDeviceGetPowerUsage(Handle *h, unsigned *out) {
     CARD(h);
-    double t = now_s();
-    *out = 1000 * (joules_until(c, t) - joules_until(c, t - 1)) + 0.5;
+    double watts = mean(&c->power_w, c->published ? renewed_s(c, 0.1) : now_s(), 1);
+    *out = 1000 * c->power_scale * (watts + ripple_w(c)) + 0.5;
     return OK;
 }
 int nvmlDeviceGetEnforcedPowerLimit(Handle *h, unsigned *out) {
@@ -189,7 +209,8 @@ int nvmlDeviceGetEnforcedPowerLimit(Handle *h, unsigned *out) {
 int nvmlDeviceGetUtilizationRates(Handle *h, unsigned out[2]) {
     CARD(h);
     if (c->mig_total) return NOT_SUPPORTED;
-    out[0] = c->util, out[1] = 0;
+    out[0] = c->published ? mean(&c->util, renewed_s(c, 1), 1) + 0.5 : latest(&c->util);
+    out[1] = 0;
     return OK;
 }
 int nvmlDeviceGetTemperature(Handle *h, int sensor, unsigned *out) {
@@ -246,10 +267,11 @@ typedef struct {
 int nvmlDeviceGetFieldValues(Handle *h, int count, Field *out) {
     CARD(h);
     power_reads++;
+    double watts = c->published ? mean(&c->power_w, renewed_s(c, 0.1), 0.025) : latest(&c->power_w);
     for (int i = 0; i < count; i++) {
         out[i].type = 1;
         out[i].code = out[i].id == POWER_INSTANT ? c->field_error : NOT_SUPPORTED;
-        out[i].value.whole = out[i].code ? 0 : 1000 * c->power[c->changes - 1].watts;
+        out[i].value.whole = out[i].code ? 0 : 1000 * c->power_scale * (watts + ripple_w(c));
     }
     return OK;
 }
@@ -257,7 +279,7 @@ int nvmlDeviceGetFieldValues(Handle *h, int count, Field *out) {
 /* The counter moves in steps of 100 ms. */
 int nvmlDeviceGetTotalEnergyConsumption(Handle *h, u64 *out) {
     CARD(h);
-    *out = 1000 * c->energy_scale * joules_until(c, (u64)(now_s() * 10) / 10.0);
+    *out = 1000 * c->energy_scale * area_until(&c->power_w, renewed_s(c, 0.1));
     return OK;
 }
 int nvmlDeviceGetTemperatureV(Handle *h, int out[3]) { CARD(h); out[2] = c->temperature; return OK; }

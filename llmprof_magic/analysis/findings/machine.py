@@ -2,6 +2,7 @@
 
 import itertools
 
+from llmprof_magic.analysis import out_of_memory
 from llmprof_magic.analysis.memory import breakdown
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.data.inference import TRANSFORMERS
@@ -15,7 +16,9 @@ def near_memory_limit(analysis: Analysis) -> str | None:
     remedy = "Try a smaller batch, shorter sequences or a smaller dtype."
     if recording.calls:
         remedy += " llmprof_magic.tune(model, memory_limit_bytes=...) looks for one that fits."
-    if (share := summary["vram_peak_pct"] or 0) >= 90 and _uses_a_gpu(analysis):
+    if recording.out_of_memory:
+        return out_of_memory.explained(analysis, remedy)
+    if (share := summary["vram_need_pct"] or 0) >= 90 and _uses_a_gpu(analysis):
         return f"VRAM peaked at {share:.0f}% of a card's capacity. {remedy}"
     used = (summary["ram_peak_bytes"] or 0) + (recording.others_ram_bytes or 0)
     if recording.ram_limit_bytes and used >= 0.9 * recording.ram_limit_bytes:
@@ -23,7 +26,7 @@ def near_memory_limit(analysis: Analysis) -> str | None:
         return (
             f"RAM peaked at {show('_bytes', used)} of {limit}, other processes included. {remedy}"
         )
-    return f"An allocation did not fit in memory. {remedy}" if recording.out_of_memory else None
+    return None
 
 
 def cpu_with_idle_gpu(analysis: Analysis) -> str | None:

@@ -85,6 +85,9 @@ def _use_while_decoding_pct(analysis: Analysis) -> float | None:
     (device,) = devices
     for row in analysis.phase_rows if device.startswith("cuda") and "," not in device else ():
         if row["name"] == "decode" and row["duration_s"] >= 2 and (row["cpu_mean_pct"] or 0) >= 80:
-            use_pct: float | None = row["gpu_util_mean_pct"]
-            return use_pct
+            # The driver's count lags, and for a while still shows the idle time before the call.
+            ends_s = [each.end_s for each in analysis.tokens.busy if each.end_s - each.start_s >= 2]
+            lasts = [Interval(end_s - 0.25, end_s) for end_s in ends_s]
+            known = [row["gpu_util_mean_pct"], lasts and analysis.over(lasts)["gpu_util_mean_pct"]]
+            return max((use_pct for use_pct in known if isinstance(use_pct, float)), default=None)
     return None

@@ -38,8 +38,12 @@ class _Parent(Progress):
         self._go = threading.Semaphore(0)
 
     def listen(self) -> None:
+        # On Windows, a read that waits on standard input itself blocks the import of scipy.
+        orders = os.dup(0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
         def until_it_has_gone() -> None:
-            while os.read(0, 1):
+            while os.read(orders, 1):
                 self._go.release()
             os._exit(1)
 

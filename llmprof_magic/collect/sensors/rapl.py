@@ -14,6 +14,7 @@ from llmprof_magic.collect.sensors.base import (
 )
 
 _FOLDER = "sys/class/powercap"
+_SAME_COUNTER_UJ = 5_000_000  # What a socket may use between two reads.
 _PERMISSION = (
     f"Run: sudo chmod a+r /{_FOLDER}/intel-rapl:*/energy_uj (until the next boot). Every user "
     "can then read the power, which can leak what others compute."
@@ -36,6 +37,21 @@ class _Counter:
         return self._total_uj / 1e6
 
 
+def _distinct_zones() -> list[Path]:
+    """Leave out a die that shows the counter of another die of its socket, as AMD's do."""
+    zones = sorted((procfs.ROOT / _FOLDER).glob("intel-rapl:*"))
+    seen_uj: dict[str, list[int]] = {}
+    mirrors = set()
+    for zone in zones:
+        socket, is_die, _ = procfs.read_text(zone / "name").partition("-die-")
+        if is_die:
+            now_uj, others = int((zone / "energy_uj").read_bytes()), seen_uj.setdefault(socket, [])
+            if any(abs(now_uj - other) < _SAME_COUNTER_UJ for other in others):
+                mirrors.add(zone.name.split(":")[1])
+            others.append(now_uj)
+    return [zone for zone in zones if zone.name.split(":")[1] not in mirrors]
+
+
 class RaplSensor(Sensor):
     title = "RAPL"
     quantities = ("cpu_power",)
@@ -50,7 +66,7 @@ class RaplSensor(Sensor):
         self._counters: list[tuple[str, _Counter]] = []
         try:
             # Not psys or intel-rapl-mmio, nor a package's cores: they overlap the packages.
-            for zone in sorted((procfs.ROOT / _FOLDER).glob("intel-rapl:*")):
+            for zone in _distinct_zones():
                 name = procfs.read_text(zone / "name").strip()
                 if name.startswith("package") or name == "dram":
                     counter = _Counter(zone)

@@ -62,4 +62,5 @@ def architecture_of(model: Any, multiplied: int, read_bytes: int) -> Architectur
         eager_attention=setting(config, "_attn_implementation") == "eager",
         positions=None if stretched else size("max_position_embeddings", "block_size") or None,
         unusual=next(unusual, "a mixture of experts" if experts else None),
+        key_value_heads=size("num_key_value_heads") or heads,
     )

@@ -83,6 +83,7 @@ class Decoding:
         if config.return_dict_in_generate:
             call.keeps = [name for name in _KEPT if getattr(config, f"output_{name}", False)]
         new, longest = (self.lengths or [0])[-1], config.max_length or 0
+        call.most_new_tokens = max(longest - self._width, 0) or None
         cache = caches.describe_cache(self.cache, self._rows, new, self._after_prefill, longest)
         if cache:
             call.cache = replace(cache, given=not config.cache_implementation)

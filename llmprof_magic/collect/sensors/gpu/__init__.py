@@ -8,6 +8,7 @@ from llmprof_magic.collect.sensors.base import Reading, Sensor, Unavailable, is_
 from llmprof_magic.collect.sensors.gpu.amd import AmdDriver
 from llmprof_magic.collect.sensors.gpu.base import Driver
 from llmprof_magic.collect.sensors.gpu.nvidia import NvidiaDriver
+from llmprof_magic.data import responses
 from llmprof_magic.data.channels import QUANTITIES
 from llmprof_magic.data.recording import Measurements, Missing
 from llmprof_magic.errors import OptionError
@@ -59,6 +60,8 @@ class GpuSensor(Sensor):
         ended = self.context.stopping.is_set()
         data = self._driver.describe(devices, ended=ended)
         self.context.gpus[:] = data.gpus = [device.describe() for device in devices]
+        for gpu in data.gpus:
+            gpu.responses = responses.load(gpu, data.environment.get("nvidia_driver"))
         for quantity, column in _COLUMNS.items():
             lacking = {d.index: why for d in devices if (why := d.why_missing(column))}
             if len(lacking) == len(devices):

@@ -7,12 +7,12 @@ import importlib.util
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llmprof_magic.collect.sensors.base import Unavailable
 from llmprof_magic.collect.sensors.gpu.base import Driver
-from llmprof_magic.data.recording import Gpu
+from llmprof_magic.data.recording import Gpu, Measurements
 from llmprof_magic.data.units import MIB
 from llmprof_magic.errors import OptionError, describe
 
@@ -44,7 +44,13 @@ class _Device:
         self.gpu.power_limit_w = (
             _number(lambda: self._ask("power_cap_info")["power_cap"], 1e-6) or None
         )
-        self.hip_index = _number(lambda: self._ask("gpu_enumeration_info")["hip_id"])
+        # Either gives the order in which ROCm numbers the cards. ROCm 6.3 has only the second.
+        self.rank = _number(lambda: self._ask("gpu_enumeration_info")["hip_id"])
+        if self.rank is None:
+            self.rank = _number(lambda: self._ask("gpu_kfd_info")["node_id"])
+        self.hip_uuid = ""
+        with contextlib.suppress(Exception):
+            self.hip_uuid = self._ask("gpu_enumeration_info")["hip_uuid"]
         instant = _number(lambda: self._ask("power_info")["current_socket_power"])
         self.gpu.power_reading = "instant" if instant else "averaged"
         self._power_key = "current_socket_power" if instant else "average_socket_power"
@@ -61,6 +67,15 @@ class _Device:
         return sum(p["memory_usage"]["vram_mem"] for p in ours) or None
 
     def read(self, is_ours: Callable[[int], bool]) -> dict[str, float | None]:
+        values = self._read(is_ours)
+        if all(value is None for value in values.values()):  # Another library has shut it down.
+            with contextlib.suppress(Exception):
+                self._smi.amdsmi_init()
+                self._handle = self._smi.amdsmi_get_processor_handles()[self.index]
+                return self._read(is_ours)
+        return values
+
+    def _read(self, is_ours: Callable[[int], bool]) -> dict[str, float | None]:
         smi = self._smi
         hotspot = (smi.AmdSmiTemperatureType.HOTSPOT, smi.AmdSmiTemperatureMetric.CURRENT)
         values = {
@@ -96,21 +111,39 @@ class AmdDriver(Driver):
             raise Unavailable(reason, "Check amd-smi; the package must match your ROCm.") from None
         if absent := set(wanted or ()) - {device.index for device in found}:
             raise OptionError(f"There is no GPU {min(absent)}: amd-smi lists {len(found)}.")
-        self.devices = [found[index] for index in wanted] if wanted else _visible(found)
+        chosen = [found[index] for index in wanted] if wanted else _visible(found)
+        self.devices, self._certain = found if chosen is None else chosen, chosen is not None
         if not self.devices:
             raise Unavailable("no AMD GPU is visible", "Check amd-smi and HIP_VISIBLE_DEVICES.")
+
+    def describe(self, devices: Sequence[Any], *, ended: bool) -> Measurements:
+        data = Measurements()
+        if not self._certain:
+            message = "All GPUs were watched: this ROCm does not tell which are visible. Use --gpu."
+            data.note("gpus_ambiguous", message)
+        return data
 
     @staticmethod
     def is_installed() -> bool:
         return "amdsmi" in sys.modules or _is_on_the_path()
 
 
-def _visible(devices: list[_Device]) -> list[_Device]:
-    """Return the devices that HIP sees, or all where its numbers cannot be matched to them."""
-    visible = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    words = [word.strip() for word in (visible or "").split(",") if word.strip()]
-    matchable = all(word.isdecimal() for word in words) and "ROCR_VISIBLE_DEVICES" not in os.environ
-    if visible is None or not matchable:
-        return devices
-    numbers = [None, *map(int, words)] if words else []
-    return [device for device in devices if device.hip_index in numbers]
+def _visible(devices: list[_Device]) -> list[_Device] | None:
+    """Return the devices that HIP sees, or None where its numbers cannot be matched to them."""
+    hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    ranked = len({device.rank for device in devices} - {None}) == len(devices) or not devices[1:]
+    left = sorted(devices, key=lambda device: device.rank or 0)
+    # HIP numbers those that the runtime's own setting has left.
+    for setting in (os.environ.get("ROCR_VISIBLE_DEVICES"), hip):
+        if setting is None:
+            continue
+        chosen = []
+        for word in (word.strip() for word in setting.split(",")):
+            named = [device for device in left if word and device.hip_uuid.startswith(word)]
+            if (word.isdecimal() and not ranked) or (word.startswith("GPU-") and not named):
+                return None
+            if not (named := left[int(word) :][:1] if word.isdecimal() else named[:1]):
+                break  # It stops at the first entry that it cannot use.
+            chosen += named
+        left = chosen
+    return [device for device in devices if device in left]

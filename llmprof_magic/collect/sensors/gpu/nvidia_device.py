@@ -73,13 +73,14 @@ class NvidiaDevice:
             lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(self._memory),
             lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(self._memory),
         )
+        # A reading is dated as it begins, and calls can be slow. So what moves fastest is first.
         self.queries: dict[str, Query[float]] = {
-            # Version 1 counts the driver's own reserve as used, which nvidia-smi does not.
-            "vram_bytes": Query(lambda: self._used_bytes(pynvml.nvmlMemory_v2), self._used_bytes),
+            "energy_j": Query(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(board) / 1000),
             "power_w": Query(
                 self._instant_power_w, lambda: _watts(pynvml.nvmlDeviceGetPowerUsage(board))
             ),
-            "energy_j": Query(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(board) / 1000),
+            # Version 1 counts the driver's own reserve as used, which nvidia-smi does not.
+            "vram_bytes": Query(lambda: self._used_bytes(pynvml.nvmlMemory_v2), self._used_bytes),
             "util_pct": Query(lambda: pynvml.nvmlDeviceGetUtilizationRates(board).gpu),
             "temperature_c": Query(
                 lambda: pynvml.nvmlDeviceGetTemperatureV(board, pynvml.NVML_TEMPERATURE_GPU),
@@ -115,9 +116,9 @@ class NvidiaDevice:
             self.uuid = self._read_once(pynvml.nvmlDeviceGetUUID) or self.uuid
 
     def read(self, is_ours: Callable[[int], bool]) -> dict[str, float | None]:
+        values = {name: query.read() for name, query in self.queries.items()}
         if self._limit_w is None:
             self._limit_w = self._limit.read_with_retry()
-        values = {name: query.read() for name, query in self.queries.items()}
         # With none of our PIDs listed we may hold nothing, or be known by another PID: unknown.
         ours = {p.pid: p.usedGpuMemory for p in self.processes.read() or () if is_ours(p.pid)}
         known = ours and None not in ours.values()

@@ -1,0 +1,110 @@
+"""What a driver's calls cost, and how late and how coarsely its sensors follow a step."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llmprof_magic.analysis.gpu import shortest_for
+from llmprof_magic.collect.sensors.base import Unavailable
+from llmprof_magic.collect.sensors.gpu.nvidia import NvidiaDriver
+from llmprof_magic.collect.sensors.gpu.nvidia_device import NvidiaDevice
+from llmprof_magic.data import responses
+from llmprof_magic.data.recording import Gpu, Response
+from llmprof_magic.data.track import Floats
+from llmprof_magic.data.units import show
+from llmprof_magic.doctor.checks import Check, Skipped
+from llmprof_magic.errors import FileError
+
+if TYPE_CHECKING:
+    from llmprof_magic.doctor.loads import TorchLoads
+
+_POLL_S, _RESTING_S, _IDLE_S, _LOADED_S, _LEVEL_S = 0.025, 1.5, 0.6, 3.0, 1.0
+_LEAST_STEP_W = 10
+_SENSORS = {"power_w": "Power sensor", "energy_j": "Energy counter"}
+
+
+@contextlib.contextmanager
+def _device(gpu: Gpu) -> Iterator[NvidiaDevice]:
+    try:
+        driver = NvidiaDriver((gpu.index,))
+    except Unavailable:
+        raise Skipped("only NVIDIA's driver is measured") from None
+    with contextlib.closing(driver):
+        yield driver.devices[0]
+
+
+def call_costs(gpu: Gpu) -> Iterator[Check]:
+    with _device(gpu) as device:
+        queries = {**device.queries, "processes": device.processes}
+        costs_s: dict[str, list[float]] = {name: [] for name in queries}
+        for _ in range(5):
+            for name, query in queries.items():
+                start = time.perf_counter()
+                query.read()
+                costs_s[name].append(time.perf_counter() - start)
+            time.sleep(0.05)
+    medians_s = {k: statistics.median(each) for k, each in costs_s.items() if queries[k].worked}
+    parts = ", ".join(f"{name} {show('_s', cost_s)}" for name, cost_s in medians_s.items())
+    yield Check(
+        "The driver's calls for a sample",
+        "measured",
+        show("_s", sum(medians_s.values())),
+        remark=parts,
+    )
+
+
+def step_response(gpu: Gpu, driver: object, loads: TorchLoads) -> Iterator[Check]:
+    readings: dict[str, list[tuple[float, float]]] = {name: [] for name in _SENSORS}
+
+    def poll(seconds: float) -> None:
+        end = time.perf_counter() + seconds
+        while (now := time.perf_counter()) < end:
+            for name, found in readings.items():
+                if value := device.queries[name].read():
+                    found.append((time.perf_counter(), value))
+            time.sleep(max(now + _POLL_S - time.perf_counter(), 0))
+
+    with _device(gpu) as device:
+        time.sleep(_RESTING_S)
+        poll(_IDLE_S)
+        start = time.perf_counter()
+        with loads.steady():
+            poll(_LOADED_S)
+    found = {}
+    for name, title in _SENSORS.items():
+        t_s, values = np.array(readings[name]).reshape(-1, 2).T
+        if response := response_of(t_s - start, values, is_total=name == "energy_j"):
+            found[name] = response
+            ours = f"{show('_s', response.lag_s)} late, every {show('_s', response.step_s)}"
+            remark = f"an energy from it needs {show('_s', shortest_for(response))} at a stretch"
+            yield Check(title, "measured", ours, remark=remark)
+        else:
+            yield Check(title, "skipped", remark="it showed no step of 10 W or more")
+    try:
+        responses.save(gpu, driver, found)
+    except (OSError, FileError):
+        yield Check("Keeping those figures", "skipped", remark="the cache folder cannot be written")
+
+
+def response_of(t_s: Floats, values: Floats, *, is_total: bool) -> Response | None:
+    """Return a sensor's response to a load that began at 0 and lasted to its last reading."""
+    if len(t_s) < 10 or (t_s < 0).sum() < 3:
+        return None
+    # The lag is how much later than the load the energy that the sensor has shown began to rise.
+    areas = np.diff(t_s) * (values[1:] + values[:-1]) / 2
+    joules = values - values[0] if is_total else np.append(0, areas.cumsum())
+    before, settled = t_s < 0, t_s > t_s[-1] - _LEVEL_S
+    (idle_w, idle_j), (loaded_w, loaded_j) = (
+        np.polyfit(t_s[part], joules[part], 1) for part in (before, settled)
+    )
+    if loaded_w - idle_w < _LEAST_STEP_W:
+        return None
+    changes_s = t_s[1:][np.diff(values) != 0]
+    step_s = np.median(np.diff(changes_s if len(changes_s) > 3 else t_s))
+    return Response(max(float((idle_j - loaded_j) / (loaded_w - idle_w)), 0.0), float(step_s))

@@ -1,0 +1,230 @@
+"""`doctor --verify`: on this machine, and with errors planted in the simulated driver."""
+
+import contextlib
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+from support import nvml
+from support.loads import GIB, MIB
+from support.tools import clean_environment, with_simulated_gpus
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from llmprof_magic import Profiler, doctor
+from llmprof_magic.collect import torch_cuda
+from llmprof_magic.doctor import card, host, response, verification, worker
+from llmprof_magic.doctor.checks import Check, Skipped, outcome_of
+from llmprof_magic.doctor.loads import TorchLoads
+from llmprof_magic.doctor.model import ModelChecks
+from llmprof_magic.profile import recording_of
+
+SMI = """#!/bin/sh
+case "$2" in
+*memory*) cat "$0.memory" ;;
+*) cat "$0.power" ;;
+esac
+"""
+
+
+class Smi:
+    """An nvidia-smi on the PATH, which tells the truth whatever the driver says."""
+
+    def __init__(self, folder, monkeypatch):
+        self._program = folder / "nvidia-smi"
+        self._program.write_text(SMI)
+        self._program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        self.tell(memory="1024, 16384", power="50.00, 0")
+
+    def tell(self, **answers):
+        for name, text in answers.items():
+            self._program.with_suffix(f".{name}").write_text(text)
+
+
+class SimulatedLoads:
+    def __init__(self, sim, smi, seen_pct=100):
+        self._sim, self._smi, self._seen_pct = sim, smi, seen_pct
+
+    @contextlib.contextmanager
+    def steady(self):
+        self._sim.set(power_w=240, util=self._seen_pct)
+        self._smi.tell(power="240.00, 100")
+        yield
+        self._sim.set(power_w=50, util=0)
+
+
+@pytest.fixture
+def smi(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMPROF_CACHE", str(tmp_path / "cache"))
+    return Smi(tmp_path, monkeypatch)
+
+
+def the_card():
+    return recording_of(Profiler().start().stop()).gpus[0]
+
+
+def off(checks):
+    return [check.name.split()[0] for check in checks if check.verdict == "OFF"]
+
+
+def verdicts(report):
+    rows = ([cell.strip() for cell in line.split("|")] for line in report.splitlines())
+    return {row[1]: row[5] for row in rows if len(row) == 8 and row[1][0] not in "-"}
+
+
+@pytest.mark.timing
+def test_this_machine_agrees_and_the_report_does_not_name_it(kernel):
+    report = kernel.ok("%llmprof_doctor --verify").stream()
+    found = verdicts(report)
+    assert (found.pop("Check"), found.pop("GPU")) == ("Verdict", "skipped")
+    assert list(found.values()) == ["ok"] * 8, report
+    assert platform.node() not in re.findall(r"[\w.-]+", report)
+    assert kernel.value("'torch' in __import__('sys').modules") is False
+
+
+@pytest.mark.timing
+def test_the_command_fails_if_the_driver_is_off(nvml_library, smi, tmp_path):
+    smi.tell(memory="3000, 16384")
+    done = subprocess.run(
+        [sys.executable, "-m", "llmprof_magic", "doctor", "--verify"],
+        env=clean_environment(tmp_path) | with_simulated_gpus(nvml_library),
+        capture_output=True,
+        text=True,
+    )
+    found = verdicts(done.stdout)
+    assert [name for name in found if found[name] == "OFF"] == ["VRAM in use"]
+    assert (done.returncode, found["Power as the card is"]) == (1, "ok")
+    assert found["Planted loads"] == "skipped"
+    assert nvml.uuid(0)[4:] not in done.stdout
+
+
+@pytest.mark.timing
+@pytest.mark.parametrize(
+    ("fault", "seen_pct", "wrong"),
+    [
+        ({}, 100, []),
+        ({"power_scale": 0.8}, 100, ["Power"]),
+        ({"energy_scale": 1.3}, 60, ["Energy", "Utilisation"]),
+    ],
+)
+def test_wrong_power_energy_or_utilisation_is_found(sim, smi, fault, seen_pct, wrong):
+    sim.set(published=1, **fault)
+    assert off(card.power(the_card(), SimulatedLoads(sim, smi, seen_pct))) == wrong
+
+
+def test_wrong_or_missing_memory_is_found(sim, smi):
+    assert off(card.allocation(the_card(), None)) == []
+    sim.set(used=GIB + 300 * MIB, total=8 * GIB)
+    assert off(card.allocation(the_card(), None)) == ["VRAM", "VRAM"]
+    smi.tell(memory="[N/A], [N/A]")
+    assert {check.verdict for check in card.allocation(the_card(), None)} == {"skipped"}
+    smi.tell(memory="1024, 16384")
+    sim.fail("MemoryInfo", nvml.NOT_SUPPORTED)
+    assert off(card.allocation(the_card(), None)) == ["VRAM", "VRAM"]
+
+
+@pytest.mark.timing
+def test_a_late_sensor_is_measured_and_later_profiles_know_what_is_too_short(sim, smi):
+    sim.set(published=1, field_error=nvml.NOT_SUPPORTED, lag_s=0.3)
+    sim.fail("TotalEnergy", 0, delay_s=0.01)
+    (costs,) = response.call_costs(the_card())
+    assert re.search(r"energy_j 1\d\.\d ms", costs.remark)
+    list(response.step_response(the_card(), "999.99", SimulatedLoads(sim, smi)))
+    found = the_card().responses
+    # Each is on average half a step of 0.1 s old, and the power is a mean over a second.
+    assert vars(found["energy_j"]) == pytest.approx({"lag_s": 0.35, "step_s": 0.1}, abs=0.04)
+    assert vars(found["power_w"]) == pytest.approx({"lag_s": 0.85, "step_s": 0.1}, abs=0.04)
+    with Profiler() as profiler:
+        time.sleep(1.2)
+    assert re.search(r"needs 2\.\d+ s at a stretch, as measured", repr(profiler.result))
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"), [({"util": 80}, "80% busy"), ({"used": 15 * GIB}, "less than 2.00 GiB")]
+)
+def test_a_card_that_is_busy_or_full_gets_no_load(sim, monkeypatch, state, reason):
+    monkeypatch.setenv("PATH", "")
+    sim.set(**state)
+    *_, last = checks = list(worker.gpu_checks(Profiler().start().stop(), pytest.fail))
+    assert (last.verdict, off(checks)) == ("skipped", [])
+    assert reason in last.remark
+
+
+class CountedTensors(TorchDispatchMode):
+    """Stands in for CUDA's allocator, with the sizes of the real tensors on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self._alive, self.level, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self._alive = {ref: size for ref, size in self._alive.items() if not ref.expired()}
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if hasattr(t, "stride")):
+            self._alive[StorageWeakRef(storage)] = storage.nbytes()
+        self.level = sum(self._alive.values())
+        self.peak = max(self.peak, self.level)
+        return result
+
+
+def test_the_memory_checks_agree_with_counted_tensors_and_find_a_wrong_peak(monkeypatch):
+    def allocators():
+        return {0: torch_cuda.Allocator(counted.level, counted.peak, counted.peak)}
+
+    with CountedTensors() as counted:
+        loads = TorchLoads("cpu")
+        model = ModelChecks(loads, None)
+        monkeypatch.setattr(torch_cuda, "allocators", allocators)
+        monkeypatch.setattr(torch_cuda, "synchronize", lambda: None)
+        monkeypatch.setattr(
+            torch_cuda, "reset_peaks", lambda: setattr(counted, "peak", counted.level)
+        )
+        monkeypatch.setattr(
+            "llmprof_magic.doctor.model.Profiler", lambda **_: Profiler(interval=60)
+        )
+        monkeypatch.setattr("llmprof_magic.collect.sensors.torch_allocator.TorchSensor.read", list)
+        loads.peak_bytes = lambda: counted.peak
+        assert [check.verdict for check in model.memory(2, 128)] == ["ok"] * 4
+        loads.peak_bytes = lambda: 2 * counted.peak
+        assert off(model.memory(2, 128)) == ["Peak", "Forecast"]
+
+
+@pytest.mark.timing
+def test_a_profiler_that_slows_the_loop_is_found(monkeypatch):
+    loads = TorchLoads("cpu")
+    model = ModelChecks(loads, None)
+    monkeypatch.setattr(
+        "llmprof_magic.collect.engines.clock.StepClock.mark",
+        lambda clock: time.sleep(0.004) or clock.asked.append(time.perf_counter()),
+    )
+    assert off(model.slowdown()) == ["A"]
+
+
+def test_a_step_that_is_timed_before_the_device_has_finished_is_found():
+    stamps, early = [0.0, 0.25, 0.28, 0.31], {"ttft_s": 0.01, "tpot_s": 0.03}
+    assert off(host.held_against_stamps("a model", early, stamps, "")) == ["TTFT"]
+
+
+def test_a_check_that_raises_is_off_and_its_message_names_nothing_private():
+    def absent():
+        raise Skipped("it is absent")
+
+    def broken():
+        raise OSError(f"{nvml.uuid(0)} | on {platform.node()}")
+
+    assert outcome_of("x", absent) == [Check("x", "skipped", remark="it is absent")]
+    report = verification.Verification(outcome_of("x", broken), {})
+    assert not report.passed
+    assert "(OSError: UUID / on HOST)" in str(report)
+
+
+def test_a_process_that_dies_is_a_failure(monkeypatch):
+    monkeypatch.setattr(verification, "_PROGRAM", "raise SystemExit('no luck')")
+    assert "their process died (status 1: no luck)" in str(result := doctor.verify())
+    assert not result.passed
