@@ -26,7 +26,7 @@ def machine(monkeypatch, fake_clock):
     monkeypatch.setattr(time, "monotonic", time.perf_counter)
 
     class Machine:
-        gains, kl, ram, started = {}, {}, {}, []
+        gains, kl, ram, started, paired_gain = {}, {}, {}, [], None
 
         def cancel(self):
             pass
@@ -49,7 +49,8 @@ def machine(monkeypatch, fake_clock):
             if job.scored:
                 kl = sum(self.kl.get(name, 0.0) for name in names)
                 reference = [Continuation([], [], [], [])] if job.is_reference else None
-                yield Scored(Quality(job.is_reference, kl, 100.0), reference)
+                gain = self.paired_gain if job.times_compiling else None
+                yield Scored(Quality(job.is_reference, kl, 100.0), reference, gain)
 
     monkeypatch.setattr(search, "JobRunner", Machine)
     return Machine
@@ -79,6 +80,14 @@ def test_a_gain_that_was_luck_is_not_reported(machine):
     assert result.best == "unchanged"
     assert result.table.ratio["float16"] == pytest.approx(1)
     assert "Nothing helped" in repr(result)
+
+
+@pytest.mark.parametrize(
+    ("luck", "paired", "best"), [(0.9, 1.2, "float16 + compiled"), (1.2, 1.0, "float16")]
+)
+def test_compiling_is_judged_by_turns_in_its_own_process(machine, luck, paired, best):
+    machine.gains, machine.paired_gain = {"float16": 2, "compiled": luck}, paired
+    assert tuned().best == best
 
 
 def test_a_small_budget_is_kept_and_what_was_left_out_is_named(machine):

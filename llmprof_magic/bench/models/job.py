@@ -185,6 +185,8 @@ class Job:
     is_reference: bool = False
     reference: Reference | None = None
     """What the unchanged model predicted, once that is known."""
+    times_compiling: bool = False
+    """Whether runs with and without compiling take turns afterwards, to show what it gains."""
 
     def __post_init__(self) -> None:
         if self.scored and self.options.task != "generate":

@@ -39,6 +39,7 @@ class Measured(NamedTuple):
 class Scored(NamedTuple):
     quality: Quality
     reference: Reference | None = None
+    gain_of_compiling: float | None = None
 
 
 def failed(size: int, cause: str, status: Status = "error", host: str | None = None) -> Measured:

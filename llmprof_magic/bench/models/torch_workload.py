@@ -1,6 +1,7 @@
 """What one run of a transformers model does. Only a worker process imports this."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from llmprof_magic.data.track import Floats
 from llmprof_magic.errors import LLMProfError
 
 _NO_LIMIT = 10**8  # Tokenizers that know of none give an enormous number.
+_UNCOMPILED = {"disable_compile": True, "cache_implementation": "dynamic"}
 
 
 class TorchWorkload(Workload):
@@ -77,8 +79,17 @@ class TorchWorkload(Workload):
         lengths = dict.fromkeys(["min_new_tokens", "max_new_tokens"], length)
         return lengths | {"do_sample": False, "pad_token_id": self._pad}
 
-    def run(self, batches: list[dict[str, Any]]) -> None:
+    def gain_of_compiling(self) -> float:
+        batches, spent_s = self.batches(self._job.batch_sizes[0])[:1], {True: 0.0, False: 0.0}
+        for compiled in (False, True, True, False):
+            start = time.perf_counter()
+            self.run(batches, **({} if compiled else _UNCOMPILED))
+            spent_s[compiled] += time.perf_counter() - start
+        return spent_s[False] / spent_s[True]
+
+    def run(self, batches: list[dict[str, Any]], **changes: Any) -> None:
         settings = self._settings(self._job.options.max_new_tokens) | self._generate_kwargs
+        settings |= changes
         with torch.no_grad():
             for batch in batches:
                 if self._job.options.task == "forward":

@@ -110,7 +110,12 @@ def _work(job: Job, parent: _Parent) -> None:
         parent.hand_over(size, row)
     if job.scored:  # Last, so that it is in no row's time or memory.
         parent.update(Update("quality", 1.0))
-        parent.send(scored=msgspec.to_builtins(_score(job, workload)))
+        gain = (
+            workload.gain_of_compiling()
+            if job.times_compiling and not row.recording.error
+            else None
+        )
+        parent.send(scored=msgspec.to_builtins((*_score(job, workload), gain)))
 
 
 def _measure(job: Job, workload: Workload, size: int, parent: _Parent, load: Recording) -> Row:

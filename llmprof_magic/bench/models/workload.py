@@ -61,6 +61,10 @@ class Workload(quality.Scorer, abc.ABC):
     @abc.abstractmethod
     def _in_template(self, messages: list[dict[str, str]]) -> str: ...
 
+    def gain_of_compiling(self) -> float | None:
+        """Return how many times as fast a run is, from turns that the machine's drift hits alike."""
+        return None
+
     def _tokens_of(self, prompt: Prompt) -> list[int]:
         """Tokenise a prompt. Its text is cut, not its tokens, so that a template's end stays."""
         text = prompt[: 100 * self._room]

@@ -38,6 +38,13 @@ _MOST_RESERVED, _GRACE = 0.33, 0.05
 _SCORING = 0.1
 """The share of the budget by which a process may go on, to score a row that it has measured."""
 _LEAST_COMPILING_S = 40
+_PACE_GOALS = (
+    "output_tokens_per_s",
+    "run_wall_s",
+    "latency_s",
+    "tpot_s",
+    "cost_per_million_tokens",
+)
 _OUT_OF_TIME = "It did not finish in the time that was left; a larger budget_s would try it."
 
 
@@ -100,6 +107,7 @@ class Search:
             name, variant, options, plan, sampling, options.batch_sizes, UNCHANGED, True, True
         )
         self._rows: dict[str, Row] = {}
+        self._paired_gains: dict[str, float] = {}
         self._leader, self._pairs = UNCHANGED, 0
         self._runner, self.cancelled = JobRunner(), False
 
@@ -132,7 +140,8 @@ class Search:
                 label = name if base is baseline.job else f"{base.name} + {name}"
                 variant = base.variant.replace(**settings)
                 job = replace(self._first, variant=variant, name=label, is_reference=False)
-                candidate = self._try(job, deadline)
+                paired = "compile" in settings and self._aim.goal in _PACE_GOALS
+                candidate = self._try(replace(job, times_compiling=paired), deadline)
                 if label in self._rows and self._improves(label):
                     leader, self._leader = candidate, label
         if untried and not self.cancelled:
@@ -148,7 +157,9 @@ class Search:
             smaller = entry.beats(leader, analysis.memory_key) or not analysis.is_too_large(entry)
             return analysis.keeps_quality(entry) and smaller
         gain = entry.gain_over(leader, self._aim.goal)
-        return entry in analysis.eligible and gain is not None and gain.value > _LEAST_GAIN
+        # Two processes differ by about as much as compiling gains, so its own turns decide.
+        times_better = self._paired_gains.get(label, gain.value if gain else 0)
+        return entry in analysis.eligible and times_better > _LEAST_GAIN
 
     def _confirm(self, *candidates: _Candidate) -> None:
         """Measure the baseline and the leader again, in turns: the best of many has had luck."""
@@ -214,6 +225,8 @@ class Search:
                     timer = cancel_at(min(deadline + _SCORING * self._aim.budget_s, self._end))
                 elif isinstance(event, Scored) and row:
                     row.quality = event.quality
+                    if event.gain_of_compiling:
+                        self._paired_gains[label] = event.gain_of_compiling
                     if event.reference:
                         self._first = replace(self._first, reference=event.reference)
                 elif isinstance(event, Update):
@@ -242,6 +255,11 @@ class Search:
         best, data = choose(analysis, analysis.ranked(finalists, self._aim.goal)), analysis.data
         data.tuning = Tuning(best.label if best else None, self._aim.memory_limit_bytes)
         data.add_notes(self._notes)
+        for label, gain in self._paired_gains.items():
+            message = (
+                f"Taking turns in one process, {label} was {gain:.2f} times as fast as uncompiled."
+            )
+            data.note("compiling_paired", message)
         if self._pairs:
             data.note(
                 "confirmed",
