@@ -131,8 +131,10 @@ class Session:
 
     def _tell_each(self, call: Callable[[Collector], object]) -> None:
         for collector in self._collectors:
-            with self.guard(collector.title):
+            try:  # Every span comes here twice, and a guard would be most of its cost.
                 call(collector)
+            except Exception as error:
+                (self._recording or self._data).note("fault", faults.report(collector.title, error))
 
     def _mark_edge(self) -> None:
         with overhead.charged():

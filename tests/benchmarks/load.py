@@ -1,6 +1,7 @@
 """How late a load's requests go out, the capacity found against a simulation, and our own scale."""
 
 import asyncio
+import gc
 import os
 import tempfile
 import time
@@ -52,6 +53,8 @@ def capacity(slots, service_s, longest_wait_s):
 
 def cost(work):
     """The CPU time that a profile adds to the work, with its figures; and the journal's bytes."""
+    gc.collect()
+    gc.freeze()  # Or a collection would go through the libraries, in the larger run only.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LLMPROF_CACHE"], start = folder, time.process_time()
         with Profiler() as profiler:
@@ -92,7 +95,7 @@ def scale():
     cost(at_once(10, streaming(1, 0)))
     for name, small, large in (
         ("concurrent spans", at_once(500, in_a_span), at_once(5000, in_a_span)),
-        ("concurrent streams", *(at_once(count, streaming(5, 0.8)) for count in (500, 5000))),
+        ("concurrent streams", *(at_once(count, streaming(5, 0.7)) for count in (500, 5000))),
         ("tokens in 500 open streams", *(at_once(500, streaming(n, 0.05)) for n in (100, 1000))),
     ):
         (cpu_s, size), (more_cpu_s, more_size) = cost(small), cost(large)

@@ -62,7 +62,7 @@ class Workload(quality.Scorer, abc.ABC):
     def _in_template(self, messages: list[dict[str, str]]) -> str: ...
 
     def gain_of_compiling(self) -> float | None:
-        """Return how many times as fast a run is, from turns that the machine's drift hits alike."""
+        """Return how many times as fast a compiled run is, from turns that share any drift."""
         return None
 
     def _tokens_of(self, prompt: Prompt) -> list[int]:

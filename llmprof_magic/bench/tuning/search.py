@@ -33,6 +33,7 @@ from llmprof_magic.options import (
 
 _MOST_BATCHES, _MOST_PAIRS = 3, 5
 _LEAST_GAIN, _PLAIN_GAIN = 1.03, 1.2
+_USUAL_LUCK = 1.1  # Of one process over another. Within it, the more promising remedy stays.
 _MOST_RESERVED, _GRACE = 0.33, 0.05
 """The shares of the budget that may be kept for measuring the winner again, and added to it."""
 _SCORING = 0.1
@@ -158,7 +159,8 @@ class Search:
             return analysis.keeps_quality(entry) and smaller
         gain = entry.gain_over(leader, self._aim.goal)
         # Two processes differ by about as much as compiling gains, so its own turns decide.
-        times_better = self._paired_gains.get(label, gain.value if gain else 0)
+        luck = _USUAL_LUCK if entry.allowance(leader, self._aim.goal) else 1
+        times_better = self._paired_gains.get(label, gain.value / luck if gain else 0)
         return entry in analysis.eligible and times_better > _LEAST_GAIN
 
     def _confirm(self, *candidates: _Candidate) -> None:
