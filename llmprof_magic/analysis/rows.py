@@ -66,7 +66,7 @@ class RowAnalysis:
             if not each or not all(each):
                 each = [self.metrics[metric] if all(value is None for value in each) else None]
             known = self.measured and self.metrics[metric]
-            self._values[metric] = [value for value in each if known and value and value > 0]
+            self._values[metric] = [float(value) for value in each if known and value and value > 0]
         return self._values[metric]
 
     def _by_process(self, metric: str) -> list[float]:

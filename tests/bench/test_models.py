@@ -2,6 +2,8 @@
 
 import os
 import platform
+import subprocess
+import sys
 
 import distributed
 import psutil
@@ -95,7 +97,10 @@ def test_a_dask_cluster_runs_the_rows(tmp_path):
     assert list(comparison.table.host) == [platform.node()] * 2
     assert comparison.table.output_tokens["tiny"] == 3
     assert comparison.table.bits_per_byte["tiny"] > 0
-    assert comparison.profiles["tiny"].environment["torch_threads"] == torch.get_num_threads()
+    unlimited = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
+    asking = [sys.executable, "-c", "import torch; print(torch.get_num_threads())"]
+    threads = int(subprocess.check_output(asking, env=unlimited))
+    assert comparison.profiles["tiny"].environment["torch_threads"] == threads
     assert "no config.json" in comparison.table.error.iloc[1]
 
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import numpy as np
 import openai
 from support.queues import simulated_capacity, slot_server
 
@@ -98,7 +99,8 @@ def scale():
         ("concurrent streams", *(at_once(count, streaming(5, 0.7)) for count in (500, 5000))),
         ("tokens in 500 open streams", *(at_once(500, streaming(n, 0.05)) for n in (100, 1000))),
     ):
-        (cpu_s, size), (more_cpu_s, more_size) = cost(small), cost(large)
+        turns = [(cost(small), cost(large)) for _ in range(1 if "tokens" in name else 5)]
+        (cpu_s, size), (more_cpu_s, more_size) = np.median(turns, axis=0)
         print(
             f"Ten times the {name}: {more_cpu_s / cpu_s:.1f} times the CPU time ({more_cpu_s:.2f} "
             f"s), {more_size / size:.1f} times the journal ({more_size / 1e6:.1f} MB)"

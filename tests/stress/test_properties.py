@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
-from support.recordings import assert_same, noisy_recording, with_tokens
+from support.recordings import assert_same, loaded_recording, noisy_recording, with_tokens
 
 from llmprof_magic import FileError, Profile, compare, load
 from llmprof_magic.data.recording import Measurements, Snapshot
@@ -63,15 +63,21 @@ def places(node):
             yield from places(value)
 
 
-@pytest.mark.parametrize("kind", ["profile", "comparison"])
-def test_a_file_with_any_one_value_damaged_is_refused_or_usable(tmp_path, kind):
-    path = (made_up() if kind == "profile" else compare(made_up(), made_up())).save(
-        tmp_path / "r.json"
-    )
+def under_load():
+    return Profile(loaded_recording(3, duration_s=1, ttft_s=0.1))
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [(made_up, 999), (lambda: compare(made_up(), made_up()), 40), (under_load, 999)],
+    ids=["profile", "comparison", "load"],
+)
+def test_a_file_with_any_one_value_damaged_is_refused_or_usable(tmp_path, make, most):
+    path = make().save(tmp_path / "r.json")
     document = json.loads(path.read_text())
-    document.pop("summary" if kind == "profile" else "table")
+    document.pop("summary" if "summary" in document else "table")
     refused = 0
-    for node, key in list(places(document))[: 999 if kind == "profile" else 40]:
+    for node, key in list(places(document))[:most]:
         kept = node[key]
         for node[key] in (None, -1, 0, 1e300, "x", [], {}):
             path.write_text(json.dumps(document))

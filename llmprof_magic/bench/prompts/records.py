@@ -82,7 +82,9 @@ class Fields(NamedTuple):
             values[place] if place is not None and place < len(values) else None for place in self
         )
         prompt = prompt_in(first)
-        text = f"{prompt}\n\n{more}" if isinstance(more, str) and more.strip() else prompt
+        text = "\n\n".join(
+            each for each in (prompt, more) if isinstance(each, str) and each.strip()
+        )
         return Prompt(text, prompt.system or (system if isinstance(system, str) else ""))
 
 
@@ -113,11 +115,13 @@ def prompt_in(value: Any) -> Prompt:
             return Prompt(turn)
         if not isinstance(turn, dict):
             raise FileError(f"its prompt is a list of {type(turn).__name__}, not text")
-        role = str(turn.get("role") or turn.get("from") or "user").lower()
+        role = _plain(str(turn.get("role") or turn.get("from") or "user"))
         if role in ("user", "human", "prompter"):
             return Prompt(_text_of(turn), system)
         if role in ("system", "developer"):
             system = _text_of(turn)
+    if value:
+        raise FileError("a conversation has no turn whose role is user or human")
     return Prompt("")
 
 
