@@ -3,20 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from llmprof_magic.analysis.gpu import GpuReadings
+from llmprof_magic.analysis.hardware_notes import gpu_caveats, hardware_unknowns, roughness
 from llmprof_magic.analysis.memory import memory_unknowns
 from llmprof_magic.analysis.repeats import run_caveats
 from llmprof_magic.analysis.run import Analysis
 from llmprof_magic.analysis.series import stalls
 from llmprof_magic.analysis.tokens import FEWEST, FEWEST_FOR_TAILS
 from llmprof_magic.analysis.traffic import LoadedTokens
-from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S, QUANTITIES
+from llmprof_magic.data.channels import QUANTITIES
 from llmprof_magic.data.inference import OPENAI
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording
-from llmprof_magic.data.units import counted, listed, show
+from llmprof_magic.data.units import counted, listed
 
-_LARGE_DISAGREEMENT = 0.25
 _UNFINISHED = {
     "error": "failed",
     "interrupted": "interrupted",
@@ -30,7 +29,7 @@ def all_notes(analysis: Analysis) -> list[Note]:
     return [
         *missing_sensors(analysis.recording),
         *caveats(analysis),
-        *_hardware_unknowns(analysis),
+        *hardware_unknowns(analysis),
         *_token_unknowns(analysis),
         *_detail_unknowns(analysis),
         *memory_unknowns(analysis),
@@ -67,8 +66,8 @@ def caveats(analysis: Analysis) -> list[Note]:
         *_output_caveats(analysis),
         *_trace_caveats(analysis),
         *_stall_caveat(analysis.recording),
-        *_gpu_caveats(analysis),
-        *_roughness(analysis),
+        *gpu_caveats(analysis),
+        *roughness(analysis),
     ]
 
 
@@ -183,64 +182,6 @@ def _stall_caveat(recording: Recording) -> Iterator[Note]:
         )
 
 
-def _gpu_caveats(analysis: Analysis) -> Iterator[Note]:
-    gpus = analysis.used_gpus
-    if len(gpus) < len(analysis.gpus):
-        yield Note("gpus_unused", f"GPU totals cover {_names(gpus)}, which this run used.")
-    if averaged := [each for each in gpus if each.gpu.power_reading == "averaged"]:
-        message = f"The driver may average the power of {_names(averaged)} over 1 s, hiding bursts."
-        yield Note("power_averaged", message)
-    if unknown := [gpu for gpu in gpus if gpu.power and gpu.energy.method is None]:
-        yield Note(
-            "no_gpu_energy_j", f"Energy is unknown: {_names(unknown)} gave too few readings."
-        )
-    elif integrated := [gpu for gpu in gpus if gpu.energy.method == "integrated"]:
-        message = f"Energy is integrated from power: no usable counter on {_names(integrated)}."
-        if analysis.recording.wall_s < MIN_COUNTER_INTERVAL_S:
-            message = "Under a second, GPU energy (integrated from power) and use are rough."
-        yield Note("energy_integrated", message)
-    for gpu in gpus:
-        counted_j, integrated_j = gpu.energy
-        if counted_j and integrated_j and abs(integrated_j / counted_j - 1) > _LARGE_DISAGREEMENT:
-            yield Note(
-                "energy_disagrees",
-                f"The energy counter of {_names([gpu])} gives {show('_j', counted_j)}, which is "
-                f"reported; its power readings add up to {show('_j', integrated_j)}.",
-            )
-        share, reasons = gpu.throttling()
-        if reasons:
-            when = f"in {show('_pct', share)} of readings"
-            yield Note("throttled", f"{_names([gpu])} was throttled ({listed(reasons)}) {when}.")
-
-
-def _hardware_unknowns(analysis: Analysis) -> Iterator[Note]:
-    """Yield why metrics that the card leaves out are None. The code is "no_" and their key."""
-    summary, gpus = analysis.summary, analysis.used_gpus
-    if gpus and summary["vram_process_peak_bytes"] is None:
-        yield Note(
-            "no_vram_process_peak_bytes",
-            "Process VRAM is unknown: the driver lists no memory for our processes. They used "
-            "none, or this is a container, Windows or WSL.",
-        )
-    if any(each.power and not each.gpu.power_limit_w for each in gpus):
-        yield Note("no_power_limit_w", "The driver reports no power limit.")
-    if any(gpu.util for gpu in gpus) and summary["gpu_util_mean_pct"] is None:
-        yield Note("no_gpu_util_mean_pct", "Mean GPU use is unknown: there were too few readings.")
-    if "gpu_util_mean_pct" in analysis.rough_keys:
-        message = "The driver's GPU use lags by up to a second, so over a few seconds it is rough."
-        yield Note("use_rough", message)
-    if summary["gpu_energy_j"] and summary["gpu_idle_power_w"] is None:
-        message = "The card was not seen idle. For the energy above idle, begin with a short sleep."
-        yield Note("no_gpu_energy_above_idle_j", message)
-    if summary["torch_peak_bytes"] is None:
-        yield Note("no_torch_peak_bytes", "torch held no CUDA memory, so it has no peak.")
-    if summary["children_ram_peak_bytes"] is None:
-        yield Note("no_children_ram_peak_bytes", "No child process's memory was seen.")
-    if summary["cpu_energy_j"]:
-        message = "CPU energy is the whole sockets' and their memory's, other processes included."
-        yield Note("energy_of_sockets", message)
-
-
 def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
     summary = analysis.summary
     if summary["load_s"] is None:
@@ -280,22 +221,3 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
     if summary["requests"] and summary["cost_per_million_tokens"] is None:
         message = "A cost needs --price-per-hour, and output that is counted in tokens."
         yield Note("no_cost_per_million_tokens", message)
-
-
-def _roughness(analysis: Analysis) -> Iterator[Note]:
-    rough, totals = analysis.rough_keys, analysis.gpu_totals
-    brief = [r["name"] for r in analysis.phase_rows if r["gpu_energy_j"] and r["energy_rough"]]
-    brief += ["a token"] * ("gpu_energy_per_token_j" in rough)
-    brief += ["the run"] * ("gpu_energy_j" in rough)
-    if brief:
-        measured = all(each.gpu.responses for each in analysis.used_gpus)
-        basis = "as measured on this card" if measured else "unless doctor --verify finds otherwise"
-        yield Note(
-            "energy_rough",
-            f"The GPU energy of {listed(brief)} is rough (≈): the sensor needs "
-            f"{show('_s', totals.shortest_s)} at a stretch, {basis}.",
-        )
-
-
-def _names(gpus: list[GpuReadings]) -> str:
-    return "GPU " + listed([str(each.gpu.index) for each in gpus])

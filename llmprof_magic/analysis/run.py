@@ -158,9 +158,8 @@ class Analysis:
 
     def is_brief(self, intervals: Iterable[Interval]) -> bool:
         """Whether they are too short for a GPU's energy, however many there are."""
-        if self.recording.interleaving:  # The sensors still showed the candidate before.
-            intervals = [*intervals]
-        else:  # A gap that no sensor can see does not matter.
+        # A gap that no sensor can see does not matter, unless another candidate ran in it.
+        if not self.recording.interleaving:
             intervals = union(Interval(each.start_s, each.end_s + _UNSEEN_S) for each in intervals)
         lengths_s = np.array([each.end_s - each.start_s for each in intervals])
         brief_s = lengths_s[lengths_s < self.gpu_totals.shortest_s].sum()
