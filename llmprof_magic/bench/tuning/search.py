@@ -266,7 +266,8 @@ class Search:
             data.note(
                 "confirmed",
                 f"The figures of {UNCHANGED} and {self._leader} are from a second look, in "
-                f"{counted(self._pairs, 'pair')} of alternating processes.",
+                f"{counted(self._pairs, 'pair')} of alternating processes. Other rows ran once, "
+                "and may have had luck.",
             )
         elif self._leader != UNCHANGED:
             message = (
