@@ -128,27 +128,28 @@ class Analysis:
         load_s = (
             self.load.recording.wall_s if self.load else covered_s(self._phases.get("load", ()))
         )
+        of_tokens = self.token_metrics(self.tokens)
         return dict.fromkeys(self.metrics) | {
             "wall_s": recording.wall_s,
             "runs": len(lengths_s),
             "run_wall_s": float(np.median(lengths_s)) if lengths_s else None,
             "overhead_cpu_s": recording.counters.overhead_cpu_s,
             **self._over_the_run,
-            **self.token_metrics(self.tokens),
+            **of_tokens,
             **self.gpu_totals.need(),
-            **self._above_idle(),
+            **self._above_idle(of_tokens["gpu_energy_per_token_j"]),
             **self.attainment.metrics,
             **step_metrics(recording),
             "load_s": load_s or None,
         }
 
-    def _above_idle(self) -> Metrics:
+    def _above_idle(self, each_j: float | None) -> Metrics:
+        """Return the energy less the idle level's. `each_j` is the whole energy of a token."""
         # After a warm-up the card is never idle, but it may have been before.
         parts = filter(None, [self, self.warmup, self.load])
         if not (idle_w := next(filter(None, (part.gpu_totals.idle_w for part in parts)), None)):
             return {}
         whole_j, tokens = self._over_the_run["gpu_energy_j"], self.tokens
-        each_j = self.token_metrics(tokens)["gpu_energy_per_token_j"]
         each_s = covered_s(tokens.busy) / (tokens.metrics.get("output_tokens") or 1)
         return {
             "gpu_idle_power_w": idle_w,
@@ -158,12 +159,14 @@ class Analysis:
 
     def is_brief(self, intervals: Iterable[Interval]) -> bool:
         """Whether they are too short for a GPU's energy, however many there are."""
+        if not self.gpus:
+            return False
         # A gap that no sensor can see does not matter, unless another candidate ran in it.
         if not self.recording.interleaving:
             intervals = union(Interval(each.start_s, each.end_s + _UNSEEN_S) for each in intervals)
         lengths_s = np.array([each.end_s - each.start_s for each in intervals])
         brief_s = lengths_s[lengths_s < self.gpu_totals.shortest_s].sum()
-        return bool(self.gpus and brief_s >= 0.25 * lengths_s.sum())
+        return bool(brief_s >= 0.25 * lengths_s.sum())
 
     @cached_property
     def rough_keys(self) -> set[str]:

@@ -4,15 +4,23 @@ import ctypes
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 LONGEST_WAIT_S = 5.0
 
 
-def interrupt(thread: int) -> None:
-    """Raise `KeyboardInterrupt` in a thread, as soon as it runs Python."""
-    error = ctypes.py_object(KeyboardInterrupt)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
+def end_threads(threads: Sequence[threading.Thread], busy: Iterable[int]) -> int:
+    """Interrupt the busy ones, wait for all, and return how many are still alive.
+
+    An interrupt reaches only the main thread, so each gets its own as soon as it runs Python.
+    """
+    for ident in list(busy):
+        interrupt = ctypes.py_object(KeyboardInterrupt)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), interrupt)
+    deadline = time.monotonic() + LONGEST_WAIT_S
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return sum(thread.is_alive() for thread in threads)
 
 
 class WorkerPool:
@@ -61,10 +69,6 @@ class WorkerPool:
             pass
 
     def close(self) -> None:
-        """End the threads. An interrupt reaches only the main one, so busy ones get their own."""
         self._start.abort()
-        for ident in list(self._busy):
-            interrupt(ident)
-        deadline = time.monotonic() + LONGEST_WAIT_S
-        while self._threads:
-            self._threads.pop().join(max(deadline - time.monotonic(), 0))
+        end_threads(self._threads, self._busy)
+        self._threads.clear()

@@ -10,7 +10,6 @@ from llmprof_magic.analysis.compare import ComparisonAnalysis
 from llmprof_magic.analysis.compare_notes import comparison_notes
 from llmprof_magic.analysis.tokens import tail_key
 from llmprof_magic.data.metrics import METRICS
-from llmprof_magic.data.traffic import SLO_KEYS
 from llmprof_magic.data.units import printable, scale_for, show
 from llmprof_magic.render.comparison_report import ComparisonReport
 from llmprof_magic.render.report import Card, Cell, Table
@@ -29,6 +28,7 @@ from llmprof_magic.render.spec import (
     Point,
     Text,
 )
+from llmprof_magic.render.traffic import short_title
 
 _RATE = "requests_per_s"
 _PER_TOKEN = ("gpu_energy_per_token_j", "cpu_energy_per_token_j", "cost_per_million_tokens")
@@ -38,10 +38,6 @@ _TITLES = {
     "cpu_energy_per_token_j": "CPU per token",
     "cost_per_million_tokens": "Cost per 1M",
 }
-
-
-def _name(key: str) -> str:
-    return SLO_KEYS[key][0].upper() + SLO_KEYS[key][1:]
 
 
 class CapacityReport(ComparisonReport):
@@ -86,7 +82,7 @@ class CapacityReport(ComparisonReport):
         titles = {key: _TITLES.get(key, METRICS[key].title) for key in METRICS}
         keys = [_RATE, "output_tokens_per_s"]
         for key in self._figures:
-            titles |= {tail_key(key, share): f"{_name(key)} p{share}" for share in (50, 95)}
+            titles |= {tail_key(key, share): f"{short_title(key)} p{share}" for share in (50, 95)}
             keys += [key, tail_key(key, 95)]
         keys += ["failed_pct", *_PER_TOKEN, "goodput_per_s"]
         keys = [key for key in keys if self._known(key)]
@@ -143,7 +139,7 @@ class CapacityReport(ComparisonReport):
         size, unit = scale_for(key, highest)
         y = Axis(0, 1.15 * highest / size, unit.strip())
         shown = "p95, and p50 dashed" if self._known(tail) else "p50"
-        plot = Plot(f"{_name(key)}: {shown}", x, y, 190)
+        plot = Plot(f"{short_title(key)}: {shown}", x, y, 190)
         self._add_curve(plot, key, size, GREY)
         self._add_curve(plot, tail, size, BLUE)
         if limit:

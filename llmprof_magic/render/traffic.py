@@ -33,15 +33,20 @@ def traffic_in_words(traffic: Traffic) -> str:
     return f"{traffic} for {show('_s', traffic.duration_s)}{cap}"
 
 
+def short_title(key: str) -> str:
+    """Return the name of a request's figure, as it opens a heading."""
+    return SLO_KEYS[key][0].upper() + SLO_KEYS[key][1:]
+
+
 def tail_tiles(analysis: Analysis) -> dict[str, Tile]:
     """Return a tile for each figure of a request, by its key: the p95, over the p50 and the p99."""
     tiles = {}
-    for key, name in SLO_KEYS.items():
+    for key in SLO_KEYS:
         values = {share: analysis.summary[tail_key(key, share)] for share in FEWEST}
         if known := {share: show(key, value) for share, value in values.items() if value}:
             lead = 95 if 95 in known else 50
             others = [f"p{share} {text}" for share, text in known.items() if share != lead]
-            title = f"{name[0].upper()}{name[1:]}, p{lead}"
+            title = f"{short_title(key)}, p{lead}"
             tiles[key] = Tile(title, known[lead], " · ".join(others) or "no p95")
     return tiles
 

@@ -5,12 +5,11 @@ import contextvars
 import functools
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from llmprof_magic.bench.pool import LONGEST_WAIT_S, interrupt
+from llmprof_magic.bench.pool import end_threads
 from llmprof_magic.collect.overhead import start_thread
 
 T = TypeVar("T")
@@ -54,9 +53,4 @@ class Threads:
         """End the threads, and return how many are held up in a call that Python cannot end."""
         for _ in self._threads:
             self._jobs.put(None)
-        for ident in list(self._busy):
-            interrupt(ident)
-        deadline = time.monotonic() + LONGEST_WAIT_S
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
-        return sum(thread.is_alive() for thread in self._threads)
+        return end_threads(self._threads, self._busy)
