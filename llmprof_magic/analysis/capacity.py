@@ -1,5 +1,6 @@
 """A comparison whose rows are one body under different loads: its capacity and its knee."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from llmprof_magic.analysis.rows import RowAnalysis
 from llmprof_magic.analysis.slo import limits_in_words
 from llmprof_magic.analysis.traffic import LoadedTokens
 from llmprof_magic.data.notes import Note
-from llmprof_magic.data.units import counted, show
+from llmprof_magic.data.units import UNKNOWN, counted, show
 
 TARGET_PCT = 95
 _CLOSE, _GROWING, _LEAST_LATENCIES = 1.15, 2, 40
@@ -26,6 +27,12 @@ class LoadPoint:
     def passed(self) -> bool:
         """A load that was cut short has not shown that it can be borne."""
         return self.entry.recording.status == "ok" and (self["slo_met_pct"] or 0) >= TARGET_PCT
+
+    @property
+    def met(self) -> str:
+        """The share that met the limits, rounded down: 94.9 must not read as 95."""
+        share = self["slo_met_pct"]
+        return UNKNOWN if share is None else f"{math.floor(share)}%"
 
     @property
     def fell_behind(self) -> bool:
@@ -89,16 +96,16 @@ class LoadCurve:
             lowest = next(point for point in self.points if point["slo_met_pct"] is not None)
             return (
                 f"No load was shown to keep {TARGET_PCT}% of the requests within {limits}: at "
-                f"{lowest.tokens.traffic}, {show('_pct', lowest['slo_met_pct'])} were."
+                f"{lowest.tokens.traffic}, {lowest.met} were."
             )
         load = best.tokens.traffic
         amount = str(load) if load.rate else f"{load} ({_rate(best)})"
-        met = f"{show('_pct', best['slo_met_pct'])} of the requests had {limits}"
+        met = f"{best.met} of the requests had {limits}"
         higher = self.points[self.points.index(best) + 1 :]
         above = next((p for p in higher if (p["slo_met_pct"] or 0) < TARGET_PCT), None)
         if above is None or above["slo_met_pct"] is None:
             return f"The capacity is at least {amount}, the highest load judged: {met}."
-        missed = f"at {above.tokens.traffic}, {show('_pct', above['slo_met_pct'])} had"
+        missed = f"at {above.tokens.traffic}, {above.met} had"
         if above.fell_behind:
             return f"The capacity is at least {amount}: {met}; {missed}, but we fell behind."
         wide = above.tokens.traffic.amount > max(_CLOSE * load.amount, (load.users or 0) + 1)
@@ -114,11 +121,12 @@ class LoadCurve:
                 "a lower capacity.",
             )
         needed_s = _LEAST_LATENCIES * (self.points[0]["latency_s"] or 0)
+        advised_s = math.ceil(needed_s)
         if best and best.tokens.traffic.duration_s < needed_s:
             yield Note(
                 "loads_short",
                 "The loads were short beside one request, so a queue had little time to build up. "
-                f"For a capacity within about 15%, use a duration of {needed_s:.0f} s or more.",
+                f"For a capacity within about 15%, use a duration of {advised_s} s or more.",
             )
         calls = [call for point in self.points for call in point.entry.recording.calls]
         prompts = [call.prompt_id for call in calls if call.prompt_id is not None]

@@ -1,6 +1,5 @@
 """The report of a load test: the capacity, a line for each load, and latency against throughput."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -103,9 +102,7 @@ class CapacityReport(ComparisonReport):
     def _attainment(self, point: LoadPoint) -> Cell:
         low, high = point["slo_met_low_pct"], point["slo_met_high_pct"]
         detail = "" if low is None or high is None else f"{low:.0f} to {high:.0f}"
-        share = point["slo_met_pct"]
-        shown = "n/a" if share is None else f"{math.floor(share)}%"  # 94.9 must not read as 95.
-        return Cell(shown, best=point is self._curve.highest_passed, detail=detail)
+        return Cell(point.met, best=point is self._curve.highest_passed, detail=detail)
 
     def plots(self, points: int) -> PlotGrid:
         if not self._known(_RATE):

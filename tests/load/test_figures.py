@@ -139,6 +139,22 @@ def test_a_capacity_at_which_the_queue_still_grows_is_doubted():
     assert "queue_growing" not in sweep(10, 12, latency_s=5).note_codes
 
 
+def test_a_share_just_short_of_the_target_reads_so_in_the_sentence_and_the_table():
+    recording = loaded_recording(25, slots=99, latency_s=1)
+    for execution in recording.executions[:13]:  # That leaves 94.8%.
+        execution.status = "error"
+    text = repr(compare(Profile(loaded_recording(5, latency_s=1)), Profile(recording)))
+    assert "at 25 requests/s, 94% had" in text
+    assert " 94% (" in text
+
+
+def test_the_duration_that_a_note_advises_is_long_enough():
+    short = sweep(5, 10, duration_s=2, late_s=0.005, slots=99, latency_s=1)
+    assert "a duration of 5 s" in short.notes[short.note_codes.index("loads_short")]
+    longer = sweep(5, 10, duration_s=5, late_s=0.005, slots=99, latency_s=1)
+    assert "loads_short" not in longer.note_codes
+
+
 def test_rows_at_one_load_are_an_ordinary_comparison():
     comparison = sweep(10, 10, latency_s=0.3)
     assert comparison.capacity is None
