@@ -35,7 +35,8 @@ class LineTracer(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._program = context.program
-        self._lock = threading.Lock()
+        # Re-entrant, as an interrupt at the end of a `with` block can leave it held by the cell.
+        self._lock = threading.RLock()
         self._statement = NO_LINE
         self._visit: Visit | None = None
         """The latest visit, which may still grow."""
