@@ -1,5 +1,9 @@
-"""The table of metrics. The summary, the card, the text and the exports all read it."""
+"""The table of metrics. The summary, the card, the text and the exports all read it.
 
+A figure has one name, which is given here. `title_of` returns it.
+"""
+
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,10 +38,10 @@ METRICS = {
         Metric("vram_peak_pct", "Peak VRAM, of capacity", "lower"),
         Metric("vram_process_peak_bytes", "Peak VRAM, our processes", "lower"),
         Metric("torch_peak_bytes", "Peak in torch", "lower"),
-        Metric("gpu_util_mean_pct", "Mean GPU use"),
+        Metric("gpu_util_mean_pct", "Mean GPU utilisation"),
         Metric("gpu_power_mean_w", "Mean GPU power", "lower"),
-        Metric("gpu_power_peak_w", "Peak power", "lower"),
-        Metric("gpu_power_peak_pct", "Peak power, of limit", "lower"),
+        Metric("gpu_power_peak_w", "Peak GPU power", "lower"),
+        Metric("gpu_power_peak_pct", "Peak GPU power, of limit", "lower"),
         Metric("gpu_energy_j", "GPU energy", "lower"),
         Metric("cpu_energy_j", "CPU energy", "lower", "increase"),
         Metric("cpu_energy_estimate_j", "CPU energy (estimate)", "lower"),
@@ -48,13 +52,13 @@ METRICS = {
         Metric("ttft_s", "First token (TTFT)", "lower"),
         Metric("tpot_s", "Per token (TPOT)", "lower"),
         Metric("latency_s", "Latency", "lower"),
-        Metric("ttft_p95_s", "TTFT, 95th percentile", "lower"),
-        Metric("latency_p95_s", "Latency, 95th percentile", "lower"),
+        Metric("ttft_p95_s", "TTFT, p95", "lower"),
+        Metric("latency_p95_s", "Latency, p95", "lower"),
         Metric("forward_latency_s", "Forward pass", "lower"),
-        Metric("prefill_tokens_per_s", "Prefill tokens", "higher"),
+        Metric("prefill_tokens_per_s", "Prefill throughput", "higher"),
         Metric("load_s", "Loading", "lower"),
         Metric("itl_p50_s", "Step gap (ITL), median", "lower"),
-        Metric("itl_p95_s", "Step gap (ITL), 95th percentile", "lower"),
+        Metric("itl_p95_s", "Step gap (ITL), p95", "lower"),
         Metric("output_tokens_per_s", "Throughput", "higher"),
         Metric("requests_per_s", "Request rate", "higher"),
         Metric("gpu_energy_per_token_j", "GPU energy per token", "lower"),
@@ -69,24 +73,24 @@ METRICS = {
         Metric("gpu_idle_power_w", "Idle GPU power"),
         Metric("gpu_energy_above_idle_j", "GPU energy above idle", "lower"),
         Metric("gpu_energy_above_idle_per_token_j", "GPU energy above idle, per token", "lower"),
-        Metric("tpot_p95_s", "TPOT, 95th percentile", "lower"),
-        Metric("ttft_p99_s", "TTFT, 99th percentile", "lower"),
-        Metric("tpot_p99_s", "TPOT, 99th percentile", "lower"),
-        Metric("latency_p99_s", "Latency, 99th percentile", "lower"),
+        Metric("tpot_p95_s", "TPOT, p95", "lower"),
+        Metric("ttft_p99_s", "TTFT, p99", "lower"),
+        Metric("tpot_p99_s", "TPOT, p99", "lower"),
+        Metric("latency_p99_s", "Latency, p99", "lower"),
         Metric("slo_met_pct", "Within the limits", "higher"),
         Metric("slo_met_low_pct", "Within the limits, at least"),
         Metric("slo_met_high_pct", "Within the limits, at most"),
         Metric("goodput_per_s", "Goodput", "higher"),
         Metric("failed_pct", "Failed", "lower"),
         Metric("in_flight_peak", "Most in flight"),
-        Metric("dispatch_delay_p99_s", "Dispatch delay, 99th percentile"),
+        Metric("dispatch_delay_p99_s", "Dispatch delay, p99"),
         Metric("ram_kept_bytes", "RAM kept", "lower"),
-        Metric("torch_kept_bytes", "Kept in torch", "lower"),
+        Metric("torch_kept_bytes", "VRAM kept", "lower"),
         Metric("load_imports_s", "Loading: imports", "lower"),
         Metric("load_download_s", "Loading: download", "lower"),
         Metric("load_reading_s", "Loading: reading", "lower"),
         Metric("load_moving_s", "Loading: moving", "lower"),
-        Metric("input_tokens_per_s", "Input tokens", "higher"),
+        Metric("input_tokens_per_s", "Input throughput", "higher"),
         Metric("audio_s", "Audio"),
         Metric("real_time_factor", "Real-time factor", "lower"),
         Metric("server_prefix_hit_pct", "Server's prefix hits"),
@@ -110,6 +114,71 @@ ROW_METRICS = {
         Metric("setup_s", "Set-up"),
     )
 }
+
+# The titles of figures and facts that only tables have.
+_COLUMN_TITLES = {
+    # Intervals, lines and functions.
+    "start_s": "Start",
+    "started_at": "Started",
+    "duration_s": "Time",
+    "self_s": "Own time",
+    "waiting_s": "Waiting",
+    "share_pct": "Share",
+    "exact": "Exactly timed",
+    "energy_rough": "Energy is rough",
+    "torch_increase_bytes": "Increase in torch",
+    "cpu_energy_estimate_per_token_j": "CPU energy per token (estimate)",
+    # Requests.
+    "new_prompt_tokens": "New prompt tokens",
+    "repeated_tokens": "Tokens computed again",
+    "cached_tokens": "Cached tokens",
+    "reasoning_tokens": "Reasoning tokens",
+    "counted_as": "Counted as",
+    "dispatch_delay_s": "Dispatch delay",
+    "gap_s": "Time before",
+    "copy_of": "Copy of",
+    "pid": "PID",
+    # One GPU.
+    "index": "GPU",
+    "uuid": "UUID",
+    "vram_total_bytes": "VRAM capacity",
+    "power_limit_w": "Power limit",
+    "energy_method": "Source of the energy",
+    "power_reading": "Kind of power reading",
+    "temperature_peak_c": "Peak temperature",
+    "sm_clock_mean_mhz": "Mean SM clock",
+    "throttled_pct": "Throttled",
+    "throttle_reasons": "Reasons for throttling",
+    "shortest_for_energy_s": "Shortest interval for energy",
+    # Layers and operators.
+    "host_s": "Time on the host",
+    "slowest_s": "Time of the slowest",
+    "bytes_per_s": "Bandwidth",
+    "flops_per_s": "Arithmetic rate",
+    "roof_pct": "Share of the roofline",
+    "activations_bytes": "Activations",
+    # Comparisons and the history.
+    "ratio_low": "Ratio, at least",
+    "ratio_high": "Ratio, at most",
+    "break_even_tokens": "Tokens to break even",
+    "quality_reference": "Reference for quality",
+    "energy_j": "Energy",
+    "ram_end_bytes": "RAM afterwards",
+    "torch_end_bytes": "In torch afterwards",
+}
+
+
+def title_of(key: str) -> str:
+    """Return the name of a figure or a column. A key that the user chose is its own name."""
+    if metric := METRICS.get(key) or ROW_METRICS.get(key):
+        return metric.title
+    return _COLUMN_TITLES.get(key) or (key.capitalize() if key.isalpha() else key)
+
+
+def heading_of(key: str) -> str:
+    """Return a title for a narrow column: the abbreviation, if the name ends in one."""
+    return re.sub(r".*\(([A-Z]+)\)$", r"\1", title_of(key))
+
 
 _KEYS = list(METRICS)
 TOKEN_KEYS = (*_KEYS[_KEYS.index("requests") : _KEYS.index("overhead_cpu_s")], "input_tokens_per_s")
