@@ -1,6 +1,8 @@
 """A real IPython kernel, and what a front end would show for each cell."""
 
 import ast
+import contextlib
+import queue
 import re
 import time
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ from support.tools import clean_environment
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_LONGEST_SILENCE_S = 120
+_POLL_S = 0.5  # How soon a kernel's death is noticed.
 
 
 @dataclass
@@ -56,12 +60,6 @@ class Cell:
         return [message["frame"] for message in sent if "frame" in message]
 
 
-def _next_answer(receive, request):
-    while (message := receive(timeout=120))["parent_header"].get("msg_id") != request:
-        pass
-    return message
-
-
 class Kernel:
     def __init__(self, folder, environment=None):
         self.folder = folder
@@ -84,16 +82,29 @@ class Kernel:
         request = self.client.execute(code, stop_on_error=False, allow_stdin=False)
         cell = Cell()
         while True:
-            message = _next_answer(self.client.get_iopub_msg, request)
+            message = self._next_answer(self.client.get_iopub_msg, request)
             if message["content"].get("execution_state") == "idle":
                 break
             cell.messages.append(message)
             if interrupt_on and interrupt_on in cell.stream():
                 interrupt_on = None
                 (interrupt or self._interrupt_soon)()
-        reply = _next_answer(self.client.get_shell_msg, request)["content"]
+        reply = self._next_answer(self.client.get_shell_msg, request)["content"]
         cell.status, cell.payload = reply["status"], reply.get("payload", [])
         return cell
+
+    def _next_answer(self, receive, request):
+        while (message := self._next_message(receive))["parent_header"].get("msg_id") != request:
+            pass
+        return message
+
+    def _next_message(self, receive):
+        for _ in range(round(_LONGEST_SILENCE_S / _POLL_S)):
+            with contextlib.suppress(queue.Empty):
+                return receive(timeout=_POLL_S)
+            if not self.manager.is_alive():
+                raise RuntimeError("The kernel has died.")
+        raise TimeoutError(f"The kernel has sent nothing for {_LONGEST_SILENCE_S} s.")
 
     def _interrupt_soon(self):
         time.sleep(0.3)
