@@ -70,7 +70,6 @@ class Profiler:
                     )
 
         def finish(recording: Recording) -> None:
-            recording.add_notes(output.notes if output else ())
             self._complete(recording)
             profile = self._result = Profile(recording)
             self._session = None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from typing import TYPE_CHECKING, Any
 
 from llmprof_magic.core.clock import Clock
-from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.display.card import bundle_of, with_script
 from llmprof_magic.display.clearing import Clearing
@@ -22,21 +22,22 @@ from llmprof_magic.render.text import text_of
 if TYPE_CHECKING:
     from llmprof_magic.display.live import LiveView
 
-# Drawing in the browser is the profiler's largest cost. So a short cell gets no chart, and the
-# chart is redrawn less often when the cores that the browser may share are busy.
-FIRST_REDRAW_S = 0.5
+FIRST_REDRAW_S = 0.5  # A shorter cell gets no live chart.
 LIVE_POINTS = 500
-BUSY_BELOW_IDLE_CORES = 0.5
+# A browser on this machine competes with the model. With fewer idle cores than this, the page gets
+# to draw only a cheap sketch of the chart, and does so for a while longer in case the load returns.
+_BOKEH_FROM_IDLE_CORES = 1.5
+_SKETCH_FOR_S = 5.0
 _REDRAW_S = 0.25
-_BUSY_FIRST_REDRAW_S = 2.0
-_BUSY_MIN_REDRAW_S = 3.0
-_BUSY_MAX_REDRAW_S = 5.0
-_MAX_DRAWING_SHARE = 0.05  # Of one core. Many open streams make redrawing expensive.
-_DRAWN_WHILE_BUSY = Note(
-    "drawn_while_busy",
-    "The chart was drawn while every core was busy, so a browser on this machine may have caused "
-    "dips; --no-live avoids that.",
-)
+_SKETCH_REDRAW_S = 1.0
+# With fewer idle cores than this, even a sketch holds up the model.
+BUSY_BELOW_IDLE_CORES = 0.5
+_BUSY_MIN_REDRAW_S = 2.0
+_MAX_REDRAW_S = 5.0
+# Our own part of a redraw holds the GIL. This is the share of the time that it should take, and
+# the share that it may take when the chart would otherwise seem to have stopped.
+_USUAL_DRAWING_SHARE = 0.01
+_MAX_DRAWING_SHARE = 0.05
 
 
 class Output:
@@ -46,10 +47,6 @@ class Output:
     """
 
     live = False
-
-    def __init__(self) -> None:
-        self.notes: list[Note] = []
-        """Notes for the run's result, about how showing it may have affected it."""
 
     def open(self, snapshot: Snapshot) -> None:
         """Show that a live run has begun."""
@@ -67,7 +64,6 @@ class Output:
 
 class NotebookOutput(Output):
     def __init__(self, shell: Any, *, live: bool) -> None:
-        super().__init__()
         prepare()  # Usually `%load_ext` has already done this.
         self.live = live
         self._page = current_page()
@@ -76,6 +72,8 @@ class NotebookOutput(Output):
         self._display = {"display_id": uuid.uuid4().hex}
         self._timeline = Timeline(LIVE_POINTS)
         self._clearing = Clearing()
+        self._sketch_until = -math.inf
+        self._last_cost_s = 0.0
 
     def open(self, snapshot: Snapshot) -> None:
         card = live_card(snapshot)
@@ -101,23 +99,26 @@ class NotebookOutput(Output):
     def redraw(self, snapshot: Snapshot) -> float:
         start_s = Clock.thread_cpu()
         wait_s = self._redraw(snapshot)
-        return max(wait_s, (Clock.thread_cpu() - start_s) / _MAX_DRAWING_SHARE)
+        cost_s = Clock.thread_cpu() - start_s
+        usual_s = min(cost_s, self._last_cost_s)  # The first redraw, for one, is unusually slow.
+        self._last_cost_s = cost_s
+        wait_s = max(wait_s, usual_s / _USUAL_DRAWING_SHARE)
+        return max(min(wait_s, _MAX_REDRAW_S), cost_s / _MAX_DRAWING_SHARE)
 
     def _redraw(self, snapshot: Snapshot) -> float:
         recording = snapshot.recording
-        head = str(html.render("head", card=live_card(snapshot)))
         idle = idle_cores(recording, latest(recording, "system_cpu_pct"))
-        busy = idle < BUSY_BELOW_IDLE_CORES
-        if busy and recording.wall_s < _BUSY_FIRST_REDRAW_S - _REDRAW_S:
-            self.send(head=head)
-            return _BUSY_FIRST_REDRAW_S - recording.wall_s
-        self.send(head=head, frame=frame_of(self._timeline.update(snapshot)))
-        if not busy:
-            return _REDRAW_S if idle >= 1.5 else 2 * _REDRAW_S
-        if self._page.exists:
-            self.notes = [_DRAWN_WHILE_BUSY]
-        # The longer the run, the less one more second changes the chart.
-        return min(max(recording.wall_s / 2, _BUSY_MIN_REDRAW_S), _BUSY_MAX_REDRAW_S)
+        if idle < _BOKEH_FROM_IDLE_CORES:
+            self._sketch_until = Clock.monotonic() + _SKETCH_FOR_S
+        self.send(
+            head=str(html.render("head", card=live_card(snapshot))),
+            frame=frame_of(self._timeline.update(snapshot)),
+            sketch=Clock.monotonic() < self._sketch_until,
+        )
+        if idle < BUSY_BELOW_IDLE_CORES:
+            # The longer the run, the less one more second changes the chart.
+            return max(recording.wall_s / 2, _BUSY_MIN_REDRAW_S)
+        return _SKETCH_REDRAW_S if idle < _BOKEH_FROM_IDLE_CORES else _REDRAW_S
 
     def close(self, report: Report) -> None:
         data = {"text/plain": ""}
@@ -152,8 +153,9 @@ class NotebookOutput(Output):
 
 def idle_cores(recording: Recording, load_pct: float | None) -> float:
     """Return how many cores the browser can use without taking any from the run."""
-    idle = (recording.cpu_limit_cores or 1) * (1 - (load_pct or 0) / 100)
-    return max(idle, 1.0) if in_colab() else idle
+    if in_colab():
+        return math.inf
+    return (recording.cpu_limit_cores or 1) * (1 - (load_pct or 0) / 100)
 
 
 def current_output(*, live: bool) -> Output:

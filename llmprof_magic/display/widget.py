@@ -16,6 +16,7 @@ from llmprof_magic.render.backends.runtime import ELEMENT_TAG, runtime
 # open until the page answers or, if no page listens, until enough later widgets have finished.
 _lingering: list[Link] = []
 _MAX_LINGERING = 8
+_resident: Link | None = None
 
 
 class Link(anywidget.AnyWidget):
@@ -38,6 +39,8 @@ class Link(anywidget.AnyWidget):
     packed = traitlets.Unicode().tag(sync=True)
     """The runtime, for an iframe that has no other way to get it."""
     polling = traitlets.Bool().tag(sync=True)
+    resident = traitlets.Bool().tag(sync=True)
+    """Whether it stays open only to install the runtime in a page that is reloaded."""
 
     def __init__(self, on_poll: Callable[[], None] = lambda: None, **state: Any) -> None:
         super().__init__(**state)
@@ -59,8 +62,10 @@ class Link(anywidget.AnyWidget):
         elif message.get("wants_card") and self._card:  # The page was reloaded during the run.
             self.send({"card": self._card})
         elif message.get("installed"):
-            page.shares_runtime |= not self.html
             self.close()
+            if not self.html:
+                page.shares_runtime = True
+                _keep_a_resident()
 
     def finish(self, card: str = "", **last: Any) -> None:
         """Tell the page that no more updates will come. The widget closes when the page answers."""
@@ -77,6 +82,13 @@ class Link(anywidget.AnyWidget):
         super().close()
 
 
+def _keep_a_resident() -> None:
+    """A page that is reloaded restores the kernel's open widgets, so one of ours stays open."""
+    global _resident
+    if _resident is None or _resident.comm is None:  # The user may have closed all widgets.
+        _resident = Link(resident=True)
+
+
 def carrier(page: Page, run: str = "") -> Link:
     """Return a new carrier. It sends the runtime first, if the page has never been sent it."""
     link = Link(run=run)
@@ -85,8 +97,8 @@ def carrier(page: Page, run: str = "") -> Link:
     return link
 
 
-def send_runtime(**last: Any) -> None:
+def send_runtime() -> None:
     """Send the page the runtime, unless it has it, so that plain HTML charts become interactive."""
     page = current_page()
     if page.exists and not page.shares_runtime and not in_colab():
-        carrier(page).finish(**last)
+        carrier(page).finish()

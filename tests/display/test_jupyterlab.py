@@ -10,11 +10,14 @@ import time
 import nbformat
 import psutil
 import pytest
+from PIL import ImageColor
 from support import charts
 from support.charts import until
 from support.lab import CHART, Lab
 from support.recordings import MARKUP
 from support.tools import with_simulated_gpus
+
+from llmprof_magic.render.spec import plots as spec
 
 pytestmark = pytest.mark.browser
 
@@ -26,8 +29,9 @@ with span("waiting"):
         time.sleep(0.05)
 os.remove("release")"""
 CARD = ".llmprof-card"
-BOKEH = f"await self[Symbol.for('llmprof-magic')]?.['{CHART}']"
-DOCUMENTS = f"async () => ({BOKEH})?.documents.length"
+RUNTIME = f"await self[Symbol.for('llmprof-magic')]?.['{CHART}']"
+DOCUMENTS = f"async () => ({RUNTIME})?.Bokeh?.documents.length"
+SKETCH = f".llmprof-live {CHART} > canvas"
 
 
 @pytest.fixture(scope="module")
@@ -159,24 +163,7 @@ def test_instant_cells_get_charts_and_cleared_outputs_free_them(lab, page):
         card.locator("img").wait_for(state="hidden")
     assert page.locator(f"{CARD} [data-panel=ram]").count() == 3
     notebook.command("notebook:clear-all-cell-outputs")
-    # Two of each kind are kept for the next chart.
-    titles = f"async () => ({BOKEH}).documents.map((doc) => doc.roots()[0].title.text.slice(0, 3))"
-    until(lambda: page.evaluate(titles).count("RAM") == 2)
-    until(lambda: page.evaluate(DOCUMENTS) <= 6)  # With CPU's two, and the other prewarmed kinds.
-
-
-@pytest.mark.slow
-def test_a_live_chart_and_its_card_use_panels_that_were_built_before_the_run(lab, page):
-    notebook = lab.new(page, using(0), HELD.format(""))
-    notebook.command("notebook:run-cell-and-select-next")
-    until(lambda: page.evaluate(DOCUMENTS) == 4)
-    page.evaluate(f"async () => ({BOKEH}).documents.forEach((doc) => doc.early = true)")
-    early = "(chart) => [...chart.panels.values()].map(({doc}) => doc.early)"
-    notebook.command("notebook:run-cell")
-    until(lambda: notebook.points().get("ram"))
-    assert page.locator(CHART).evaluate(early) == [True] * 3
-    card = finish(lab, notebook)
-    assert card.locator(CHART).evaluate(early) == [True] * 3
+    until(lambda: page.evaluate(DOCUMENTS) == 0)
 
 
 @pytest.mark.slow
@@ -191,7 +178,7 @@ def test_each_panel_zooms_and_resets_before_and_after_another_run_on_one_library
     picture = charts.check_each_panel(first)
     charts.drag(first.locator("[data-panel=ram]"), 0.3, 0.6)
 
-    notebook.run_all()  # The panels of the zoomed card are used again.
+    notebook.run_all()
     until(lambda: page.locator(CARD).count() == 3)
     page.mouse.move(0, 0)
     until(lambda: page.locator(".bk-tooltip-content:visible").count() == 0)
@@ -257,7 +244,7 @@ def test_a_card_stays_a_picture_while_a_later_cell_runs_unless_it_is_pointed_at(
     notebook = lab.new(page, using(0), *["%%llmprof --no-live\npass"] * 2, HELD.format("--quiet"))
     page.set_viewport_size({"width": 1100, "height": 1800})
     notebook.run_all()
-    until(lambda: page.locator(CARD).count() == 2 and page.evaluate(DOCUMENTS) is not None)
+    until(lambda: page.locator(CARD).count() == 2 and page.evaluate(f"async () => !!({RUNTIME})"))
     time.sleep(1)
     assert page.locator(f"{CARD} [data-panel]").count() == 0
     first, second = page.locator(f"{CARD} img").all()
@@ -270,14 +257,34 @@ def test_a_card_stays_a_picture_while_a_later_cell_runs_unless_it_is_pointed_at(
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It pins the kernel to one core.")
-def test_on_busy_cores_the_chart_waits_and_the_card_says_that_it_may_have_cost_time(lab, page):
-    setup = f"{using(0)}\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
-    cells = [f"%%llmprof\nend = time.time() + {s}\nwhile time.time() < end: pass" for s in (1, 2.6)]
-    notebook = lab.new(page, setup, *cells)
+def test_on_busy_cores_the_live_chart_is_a_sketch_of_what_bokeh_draws_when_pointed_at(lab, page):
+    setup = f"{using(1)}\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    notebook = lab.new(page, setup, HELD.format(""))
     notebook.run_all()
-    until(lambda: page.locator(CARD).count() == 2)
-    warned = ["every core was busy" in text for text in page.locator(CARD).all_inner_texts()]
-    assert warned == [False, True]
+    sketch = notebook.wait_for(SKETCH)
+    first = until(lambda: notebook.points().get("power"))
+    until(lambda: notebook.points()["power"] > first)
+    assert page.evaluate(DOCUMENTS) is None  # BokehJS has not even started.
+    assert charts.contrast(sketch) > 7
+    notebook.use_theme("JupyterLab Dark")
+    until(lambda: charts.pixels(sketch).mean() < 60 and charts.contrast(sketch) > 7)
+    notebook.use_theme("JupyterLab Light")
+    until(lambda: charts.contrast(sketch) > 7)
+
+    chart = page.locator(CHART)
+    sketched, keys = charts.pixels(chart), list(notebook.points())
+    sketch.hover()
+    sketch.wait_for(state="detached")
+    assert list(notebook.points()) == keys
+    until(lambda: abs(len(charts.pixels(chart)) - len(sketched)) < 10)
+    for colour in (spec.RED, spec.BLUE):  # The curves of power and of VRAM, which are flat.
+        until(lambda c=colour: abs(row_of(c, charts.pixels(chart)) - row_of(c, sketched)) < 8)
+    finish(lab, notebook)
+
+
+def row_of(colour, pixels):
+    """The row of a picture that has the most of a colour."""
+    return (abs(pixels - ImageColor.getrgb(colour)).max(axis=2) < 40).sum(axis=1).argmax()
 
 
 @pytest.mark.slow
@@ -300,7 +307,9 @@ def test_a_real_generation_draws_its_tokens_and_phases_while_it_runs(lab, page):
     notebook.run_all()
     until(lambda: notebook.points().get("tokens"))
     live = page.locator(".llmprof-live")
-    until(lambda: "TPOT" in live.inner_text() and live.get_by_text("decode", exact=True).count())
+    until(lambda: "TPOT" in live.inner_text())
+    live.locator(CHART).hover()  # A sketch's legend is only pixels.
+    until(lambda: live.get_by_text("decode", exact=True).count())
     assert page.locator(CARD).count() == 0
 
     card = finish(lab, notebook)
@@ -336,6 +345,29 @@ def test_a_page_that_is_reloaded_mid_run_gets_its_chart_and_its_card_and_saves_a
     assert notebook.points(CARD)["ram"] >= first
     (output,) = notebook.save().cells[1].outputs
     assert "llmprof_result" in output.data["text/html"]
+
+
+@pytest.mark.slow
+def test_cards_are_interactive_again_after_a_reload_and_in_another_tab(lab, page):
+    notebook = lab.new(page, using(1), "%%llmprof\nwith span('waiting'): time.sleep(0.6)")
+    notebook.run_all()
+    notebook.wait_for(CARD).locator("img").first.wait_for(state="hidden")
+    residents = "__import__('llmprof_magic').display.widget._resident is not None"
+    until(lambda: notebook.evaluate(residents))
+    notebook.save()
+    for forget in ("", "sessionStorage.clear()"):  # Another tab has to ask the kernel.
+        page.evaluate(forget or "0")
+        page.goto("about:blank")
+        card = lab.open(page, notebook.path).wait_for(CARD)
+        card.locator("[data-panel=power] canvas").first.wait_for()
+
+    charts.drag(card.locator("[data-panel=power]"), 0.3, 0.6)
+    for fold in card.locator(f"details:has({CHART}) > summary").all():
+        fold.click()
+    card.locator("[data-panel=ram] canvas").first.wait_for()
+    starts = "(all) => all.flatMap((c) => [...c.panels.values()].map(({range}) => range.start))"
+    (start_s,) = set(card.locator(CHART).evaluate_all(starts))
+    assert start_s > 0  # Folded panels zoom with the others.
 
 
 @pytest.mark.slow

@@ -18,10 +18,11 @@ from support.tools import clean_environment, free_port
 
 CHART = "llmprof-chart-v1"
 SHEET = f"{CHART}-sheet"
-# The number of points in each panel's first line, read from Bokeh's own data.
-POINTS = """(chart) => Object.fromEntries(
-    [...chart.panels ?? []].map(([key, {parts}]) => [key, parts.get("lines").data.t_s[0]?.length]))
-"""
+# The number of points in each panel's first line, read from Bokeh's own data or else the sketch's.
+POINTS = """(chart) => Object.fromEntries(chart.querySelector(":scope > canvas")
+    ? Object.entries(chart.drawn.panels).map(([key, {lines}]) => [key, lines.data.t_s[0]?.length])
+    : [...chart.panels ?? []].map(([key, {parts}]) => [key, parts.get("lines").data.t_s[0]?.length])
+)"""
 _PANEL = "jupyterapp.shell.currentWidget"
 _OFFLINE = [
     "--LabApp.news_url=None",

@@ -1,6 +1,7 @@
 import { untilIdle } from "./idle.js";
 import { lightLines } from "./light.js";
 import { Drawing, Panel, runtime } from "./panel.js";
+import { Sketch } from "./sketch.js";
 import { unpack } from "./unpack.js";
 import { dragToZoom } from "./zoom.js";
 
@@ -12,12 +13,17 @@ const BASE_FONT_PX = 14;
  * then it shows the picture inside it.
  */
 export class Chart extends HTMLElement {
-  static prewarm = Panel.prewarm;
   /** @type {Map<string, Panel>} */
   panels = new Map();
+  /** The frame that is on the screen. */
+  drawn;
   #frame;
-  #drawn;
-  #end;
+  /** @type {Sketch | undefined} */
+  #sketch;
+  #mayBeSketched = false;
+  #wasPointedAt = false;
+  /** The stretch of time that the reader has zoomed in on. */
+  #view;
   #visible = false;
   #busy = false;
   #connection;
@@ -30,22 +36,26 @@ export class Chart extends HTMLElement {
   #scheme = matchMedia("(prefers-color-scheme: dark)");
   /** No event reports a change of font size, so we watch the size of an element one em wide. */
   #em = document.createElement("div");
-  #font = new ResizeObserver(() => this.#restyle());
+  #size = new ResizeObserver(() => this.#restyle());
 
   constructor() {
     super();
     this.#em.style.width = "1em";
     dragToZoom(this, {
       panelOf: (target) => [...this.panels.values()].find(({ box }) => box.contains(target)),
-      zoom: (view) => this.#zoom(view),
-      reset: () => this.#end && this.#zoom({ start: 0, end: this.#end }),
+      zoom: (view) => this.#zoomCard(view),
+      reset: () => this.#zoomCard(undefined),
+    });
+    this.addEventListener("pointermove", () => {
+      this.#wasPointedAt = true;
+      if (this.#sketch) this.#draw();
     });
   }
 
   connectedCallback() {
     Object.assign(this.style, { display: "block", position: "relative" });
     this.prepend(this.#em);
-    this.#font.observe(this.#em);
+    for (const element of [this.#em, this]) this.#size.observe(element);
     this.#visibility.observe(this);
     for (const root of [document.documentElement, document.body]) {
       this.#theme.observe(root, { attributes: true });
@@ -57,7 +67,7 @@ export class Chart extends HTMLElement {
   }
 
   disconnectedCallback() {
-    for (const observer of [this.#font, this.#visibility, this.#theme]) observer.disconnect();
+    for (const observer of [this.#size, this.#visibility, this.#theme]) observer.disconnect();
     this.#connection.abort();
     this.#visible = false;
     if (!this.#busy) this.#dispose();
@@ -67,9 +77,19 @@ export class Chart extends HTMLElement {
     return this.dataset.frame;
   }
 
-  show(frame) {
+  /** With `sketch`, Bokeh draws the frame only if the reader has pointed at the chart. */
+  show(frame, { sketch = false } = {}) {
     this.#frame = frame;
+    this.#mayBeSketched = sketch;
     this.#draw();
+  }
+
+  get #wantsSketch() {
+    return this.#mayBeSketched && !this.#wasPointedAt;
+  }
+
+  get #isOutOfDate() {
+    return this.#frame !== this.drawn || this.#wantsSketch !== Boolean(this.#sketch);
   }
 
   /** Draw the newest frame. Frames that arrived while it was busy or off screen are skipped. */
@@ -77,16 +97,12 @@ export class Chart extends HTMLElement {
     if (this.#busy) return;
     this.#busy = true;
     try {
-      if (this.#visible && !this.#drawn && !this.closest(".llmprof-live")) await untilIdle(this);
+      if (this.#visible && !this.drawn && !this.closest(".llmprof-live")) await untilIdle(this);
       if (this.#visible && this.packed) this.#frame ??= await unpack(this.packed);
-      while (this.#visible && this.#frame !== this.#drawn) {
-        this.#drawn = this.#frame;
-        this.apply(this.#drawn);
-        this.#restyle();
-        await Promise.all([...this.panels.values()].map((panel) => panel.render()));
-        this.#showPicture(false);
-        await new Promise(requestAnimationFrame);
-        this.dispatchEvent(new Event("drawn"));
+      while (this.#visible && this.#isOutOfDate) {
+        this.drawn = this.#frame;
+        if (this.#wantsSketch) this.#drawSketch();
+        else await this.#drawWithBokeh();
       }
     } finally {
       this.#busy = false;
@@ -94,19 +110,30 @@ export class Chart extends HTMLElement {
     }
   }
 
+  #drawSketch() {
+    this.#releasePanels();
+    this.#sketch ??= new Sketch();
+    if (!this.#sketch.canvas.isConnected) this.append(this.#sketch.canvas);
+    this.#restyle();
+  }
+
+  async #drawWithBokeh() {
+    this.apply(this.drawn);
+    this.#restyle();
+    await Promise.all([...this.panels.values()].map((panel) => panel.render()));
+    this.#removeSketch();
+    this.#showPicture(false);
+    await new Promise(requestAnimationFrame);
+    this.dispatchEvent(new Event("drawn"));
+  }
+
   apply({ end_s, panels }) {
-    Panel.latest = panels;
     const keys = Object.keys(panels);
     for (const [key, panel] of this.panels) {
       if (key in panels) continue;
       panel.release();
       this.panels.delete(key);
     }
-    // The axis follows the run, unless the reader has zoomed in.
-    const [shown] = [...this.panels.values()].map((panel) => panel.range);
-    const zoomed = shown && (shown.start > 0 || shown.end < this.#end);
-    const view = zoomed ? { start: shown.start, end: shown.end } : { start: 0, end: end_s };
-    this.#end = end_s;
     for (const key of keys) {
       if (!this.panels.has(key)) this.#add(key, keys);
     }
@@ -114,28 +141,39 @@ export class Chart extends HTMLElement {
       panel.apply(panels[key]);
       panel.range.setv({ bounds: [0, end_s] });
     }
-    this.#zoom(view);
+    // A benchmark's next run may be shorter than the view of the one before.
+    this.#zoom(this.#view?.end <= end_s ? this.#view : undefined);
   }
 
   #add(key, order) {
-    const panel = Panel.take(key);
+    const panel = new Panel(key);
     const below = order.slice(order.indexOf(key)).find((other) => this.panels.has(other));
     this.insertBefore(panel.box, this.panels.get(below)?.box ?? null);
     this.panels.set(key, panel);
   }
 
-  #zoom({ start, end }) {
+  /** A card's folded panels are a chart of their own, on the same time axis. */
+  #zoomCard(view) {
+    const charts = this.closest(".llmprof-card")?.querySelectorAll(this.localName) ?? [this];
+    for (const chart of charts) chart.#zoom(view);
+  }
+
+  /** With no view, the axis shows the whole run, and follows it as it grows. */
+  #zoom(view) {
+    this.#view = view;
+    const { start, end } = view ?? { start: 0, end: this.drawn?.end_s };
     for (const { range } of this.panels.values()) {
-      if (range.start !== start || range.end !== end) range.setv({ start, end });
+      if (range && (range.start !== start || range.end !== end)) range.setv({ start, end });
     }
   }
 
   #restyle() {
     const { color, fontSize } = getComputedStyle(this);
-    if (!color || !this.panels.size) return;
-    for (const panel of this.panels.values()) {
-      panel.restyle(color, Number.parseFloat(fontSize) / BASE_FONT_PX);
-    }
+    if (!color) return;
+    const scale = Number.parseFloat(fontSize) / BASE_FONT_PX;
+    this.#sketch?.draw(this.drawn, { width: this.clientWidth, colour: color, scale });
+    if (!this.panels.size) return;
+    for (const panel of this.panels.values()) panel.restyle(color, scale);
     // Bokeh puts its tooltips in the page's body, where they inherit nothing from here.
     const { style } = document.documentElement;
     if (style.getPropertyValue("--llmprof-font") !== fontSize) {
@@ -148,10 +186,20 @@ export class Chart extends HTMLElement {
     if (picture) picture.style.display = shown ? "" : "none";
   }
 
-  #dispose() {
+  #removeSketch() {
+    this.#sketch?.canvas.remove();
+    this.#sketch = undefined;
+  }
+
+  #releasePanels() {
     for (const panel of this.panels.values()) panel.release();
     this.panels.clear();
-    this.#drawn = undefined;
+  }
+
+  #dispose() {
+    this.#releasePanels();
+    this.#removeSketch();
+    this.drawn = undefined;
     this.#showPicture(true);
   }
 }
@@ -159,7 +207,7 @@ export class Chart extends HTMLElement {
 /** Any other grid of plots: a whole Bokeh document, which only the same BokehJS can read. */
 export class Sheet extends Chart {
   get packed() {
-    return this.dataset.bokeh === runtime.Bokeh.version ? this.dataset.document : undefined;
+    return this.dataset.bokeh === runtime.bokeh().version ? this.dataset.document : undefined;
   }
 
   apply(json) {

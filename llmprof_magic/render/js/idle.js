@@ -1,11 +1,11 @@
 // Drawing uses a whole core, so it waits: after Run All, the next cell may be a measurement.
 
-export function sleep(milliseconds) {
+function sleep(milliseconds) {
   return new Promise((wake) => setTimeout(wake, milliseconds));
 }
 
 /** Whether a cell is running or queued. Only Jupyter's pages show it, by a star in the prompt. */
-export function isBusy(scope) {
+function isBusy(scope) {
   const prompts = [...scope.querySelectorAll(".jp-InputPrompt")];
   return prompts.some(({ textContent }) => textContent.includes("*"));
 }

@@ -24,7 +24,7 @@ export class LiveRun {
     return [...new Set([...this.views, ...found])];
   }
 
-  /** @param {{head?: string, frame?: object, patience_s?: number}} update */
+  /** @param {{head?: string, frame?: object, sketch?: boolean, patience_s?: number}} update */
   show(update) {
     Object.assign(this.#latest, update);
     this.#updatedAt = Date.now();
@@ -44,7 +44,7 @@ export class LiveRun {
       if (!frame) continue;
       const chart =
         element.querySelector(this.tag) ?? element.appendChild(document.createElement(this.tag));
-      customElements.whenDefined(this.tag).then(() => chart.show(this.#latest.frame));
+      customElements.whenDefined(this.tag).then(() => chart.show(this.#latest.frame, this.#latest));
     }
     // The output may be rendered after its first update has arrived.
     if (Date.now() - this.#updatedAt > 1000 * patience_s) this.showLost("no updates");

@@ -6,9 +6,13 @@ async function load({ tag, packed }) {
   const { library, template, main } = await unpack(packed);
   // BokehJS attaches itself to `this`, so a private object leaves window.Bokeh untouched.
   const root = {};
-  new Function(library).call(root);
-  (await import(main)).defineElements({ Bokeh: root.Bokeh, tag, template });
-  return root.Bokeh;
+  const bokeh = () => {
+    // Starting it takes longer than all of a cell's sketches, so that waits until it is needed.
+    if (!root.Bokeh) new Function(library).call(root);
+    return root.Bokeh;
+  };
+  (await import(main)).defineElements(tag, { bokeh, template });
+  return root;
 }
 
 /**

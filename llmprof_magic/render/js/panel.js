@@ -1,7 +1,5 @@
-import { isBusy, sleep, untilIdle } from "./idle.js";
-
-/** BokehJS, the chart element's name and an empty panel, once the loader has them. */
-export const runtime = { Bokeh: undefined, tag: "", template: undefined };
+/** A function that returns BokehJS, and an empty panel, once the loader has them. */
+export const runtime = { bokeh: undefined, template: undefined };
 
 /** @param {unknown} value JSON, in which null is a gap. */
 function withNaN(value) {
@@ -11,17 +9,12 @@ function withNaN(value) {
 const SIZES =
   /text_font_size$|^(frame_height|min_border_(left|top)|(glyph|label)_height|glyph_width)$/;
 
-/** Bokeh lays out in one animation frame, and paints in the next. */
-async function settled() {
-  for (let i = 0; i < 2; i++) await new Promise(requestAnimationFrame);
-}
-
 /** One Bokeh document, and where it is drawn. */
 export class Drawing {
   box = document.createElement("div");
 
   constructor(json) {
-    this.doc = runtime.Bokeh.require("document").Document.from_json(json);
+    this.doc = runtime.bokeh().require("document").Document.from_json(json);
     const all = [...this.doc.all_models].flatMap((model) =>
       Object.keys(model.properties).map((name) => ({ model, name })),
     );
@@ -30,7 +23,7 @@ export class Drawing {
   }
 
   async render() {
-    this.views ??= await runtime.Bokeh.embed.add_document_standalone(this.doc, this.box);
+    this.views ??= await runtime.bokeh().embed.add_document_standalone(this.doc, this.box);
   }
 
   /** Match the colour and the size of the page's text. */
@@ -55,64 +48,21 @@ export class Drawing {
   release() {
     this.views?.clear();
     this.doc.clear();
-    const { documents } = runtime.Bokeh;
+    const { documents } = runtime.bokeh();
     if (documents.includes(this.doc)) documents.splice(documents.indexOf(this.doc), 1);
     this.box.remove();
   }
 }
 
-/** A panel of a timeline. Building one costs several redraws, so a few are kept for reuse. */
+/** A panel of a timeline. */
 export class Panel extends Drawing {
-  /** @type {Panel[]} */
-  static #spare = [];
-  static #building = false;
-  /** The patches that were drawn last, by key. The next run will probably need the same panels. */
-  static latest = {};
-
-  static #spareFor(key) {
-    return Panel.#spare.filter((panel) => panel.key === key);
-  }
-
-  static take(key) {
-    const [found] = Panel.#spareFor(key);
-    Panel.#spare = Panel.#spare.filter((panel) => panel !== found);
-    return found ?? new Panel(key);
-  }
-
-  /** Build hidden spare panels: for `patches` now, or else for `latest` once the page is idle. */
-  static async prewarm(patches) {
-    if (!patches) {
-      await untilIdle(document.head);
-      await sleep(500); // Let the cards take their panels first.
-    }
-    if (Panel.#building) return;
-    Panel.#building = true;
-    const offstage = document.body.appendChild(document.createElement("div"));
-    offstage.style.cssText = "position:fixed;top:0;width:800px;visibility:hidden";
-    try {
-      for (const [key, patch] of Object.entries(patches ?? Panel.latest)) {
-        if (document.querySelector(".llmprof-live") || (!patches && isBusy(document))) break;
-        if (Panel.#spareFor(key).length) continue;
-        const panel = new Panel(key);
-        panel.apply(patch);
-        offstage.append(panel.box);
-        await panel.render();
-        await settled();
-        panel.release();
-      }
-    } finally {
-      offstage.remove();
-      Panel.#building = false;
-    }
-  }
-
   parts = new Map([...this.doc.all_models].map((model) => [model.name, model]));
   range = this.parts.get("x_range");
   applied = new Map();
 
   constructor(key) {
-    super({ version: runtime.Bokeh.version, roots: structuredClone(runtime.template) });
-    this.key = this.box.dataset.panel = key;
+    super({ version: runtime.bokeh().version, roots: structuredClone(runtime.template) });
+    this.box.dataset.panel = key;
   }
 
   /** The time under a point of the window, or at the nearer end of the axis. */
@@ -128,24 +78,11 @@ export class Panel extends Drawing {
     return scale?.compute(Math.min(Math.max(seconds, this.range.start), this.range.end));
   }
 
-  /** Draw it. A reused panel waits for its layout, or Bokeh would paint it at each resize. */
-  async render() {
-    const figure = this.parts.get("figure");
-    if (figure.hold_render) {
-      await settled();
-      figure.hold_render = false;
-    }
-    await super.render();
-  }
-
   release() {
     const figure = this.parts.get("figure");
     // A tooltip is in the page's body, and would stay there if the pointer is on the panel now.
     for (const tool of this.views?.get(figure).tool_views.values() ?? []) tool._move_exit?.();
-    figure.hold_render = true;
-    if (Panel.#spareFor(this.key).length >= 2) return super.release();
-    this.box.remove();
-    Panel.#spare.push(this);
+    super.release();
   }
 
   apply(patch) {

@@ -30,7 +30,7 @@ function connect(model, state) {
   }
 
   // The card replaces the live output, except on a page that was reloaded meanwhile.
-  async function finish({ prewarm, run_goes_on }) {
+  async function finish({ run_goes_on }) {
     state.done = true;
     if (run_goes_on) return model.send({ installed: isInstalled(tag) });
     run?.end();
@@ -38,7 +38,6 @@ function connect(model, state) {
     if (run) await new Promise((wake) => setTimeout(wake, 500));
     const left = run?.elements.some((element) => element.isConnected) ?? false;
     model.send({ wants_card: left, installed: isInstalled(tag) });
-    if (run || prewarm) (await customElements.whenDefined(tag)).prewarm(prewarm?.panels);
   }
 
   function replaceWith(card) {
@@ -57,6 +56,7 @@ function connect(model, state) {
   });
   // Jupyter's widget manager sends this when the kernel dies or restarts.
   model.on("comm_live_update", () => state.done || run?.showLost("stopped"));
+  if (model.get("resident")) needRuntime();
   return { run, needRuntime };
 }
 
