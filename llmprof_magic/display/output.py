@@ -117,7 +117,7 @@ class NotebookOutput(Output):
         )
         if idle < BUSY_BELOW_IDLE_CORES:
             # The longer the run, the less one more second changes the chart.
-            return max(recording.wall_s / 2, _BUSY_MIN_REDRAW_S)
+            return max(recording.wall_s, _BUSY_MIN_REDRAW_S)
         return _SKETCH_REDRAW_S if idle < _BOKEH_FROM_IDLE_CORES else _REDRAW_S
 
     def close(self, report: Report) -> None:

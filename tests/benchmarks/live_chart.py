@@ -1,57 +1,76 @@
 """How much longer distilgpt2 takes under the live chart, with Chromium on the same cores.
 
-Every figure is wall-clock time over that of a plain cell. The control is a second plain cell, so
-its distance from 1 shows the noise.
+A ratio is wall-clock time over that of the plain cell of the same round. The control is a second
+plain cell, so its distance from 1 shows the noise. The CPU time of Chromium and of Jupyter's server
+is far less noisy than the clock, so it is given too.
 """
 
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from support import browser, tools
 from support.lab import Lab
 
-SET_UP = """import time, psutil
+from llmprof_magic.analysis.compare.statistics import ratio
+
+SET_UP = """import os, time, psutil
 from support.models import DISTILGPT2, pretrained, prompts
 model = pretrained(DISTILGPT2)[0]
-def browser_s():
+def page_s():
     family = psutil.Process({pid}).children(recursive=True)
-    return sum(sum(each.cpu_times()[:2]) for each in family if "chrom" in each.name())
+    page = [each for each in family if "chrom" in each.name() or each.pid == os.getppid()]
+    return sum(sum(each.cpu_times()[:2]) for each in page)
 def work(calls):
     global measured
-    browser_before_s, start_s = browser_s(), time.perf_counter()
+    page_before_s, start_s = page_s(), time.perf_counter()
     for _ in range(calls):
         model.generate(**prompts(8), min_new_tokens=50, max_new_tokens=50)
-    measured = time.perf_counter() - start_s, browser_s() - browser_before_s
+    measured = time.perf_counter() - start_s, page_s() - page_before_s
 work(1)"""
-MAGICS = {"plain": "", "plain again (the control)": "", "live": "%%llmprof\n"}
+MAGICS = {"plain": "", "live": "%%llmprof\n", "plain again (the control)": ""}
 SHORT_CALLS = 2
 LONG_CALLS = 6
-PAGES = 3
-ROUNDS_BY_CALLS = {SHORT_CALLS: 4, LONG_CALLS: 2}
-SETTLE_S = 1.5  # For the page to finish drawing the card of the cell before.
+PAGES = 6
+ROUNDS_BY_CALLS = {SHORT_CALLS: 12, LONG_CALLS: 6}
+SETTLE_S = 1.5  # After the page has drawn the card of the cell before.
+
+
+class Run(NamedTuple):
+    work_s: float
+    page_cpu_s: float
+    around_s: float
+    """The rest of the time from Run to the cell's end, which includes making the card."""
 
 
 def measure_round(notebook, number, calls, found):
-    """Run each kind of cell once. Alternate rounds go in opposite orders, to cancel drift."""
-    for name in list(MAGICS)[:: -1 if number % 2 else 1]:
+    """Run each kind of cell once. Each takes each place in turn, to cancel drift."""
+    names = list(MAGICS)
+    for place in range(len(names)):
+        name = names[(number + place) % len(names)]
         time.sleep(SETTLE_S)
+        start_s = time.perf_counter()
         notebook.run(0, f"{MAGICS[name]}work({calls})")
-        found.setdefault(name, []).append(notebook.evaluate("measured"))
+        whole_s = time.perf_counter() - start_s
+        work_s, page_cpu_s = notebook.evaluate("measured")
+        if MAGICS[name]:
+            notebook.wait_for(".llmprof-card [data-panel] canvas:visible")
+        found.setdefault(name, []).append(Run(work_s, page_cpu_s, whole_s - work_s))
 
 
 def report(title, found):
-    print(title)
-    plain_s = [wall_s for wall_s, _ in found["plain"]]
-    for name, runs in found.items():
-        walls_s, browser_s = zip(*runs, strict=True)
-        ratios = [wall_s / base_s for wall_s, base_s in zip(walls_s, plain_s, strict=True)]
+    plain_s = [run.work_s for run in found["plain"]]
+    print(f"{title}, {len(plain_s)} rounds")
+    for name in MAGICS:
+        works_s = [run.work_s for run in found[name]]
+        mean, low, high = ratio(works_s, plain_s, paired=True)
+        usual = Run(*map(statistics.median, zip(*found[name], strict=True)))
         print(
-            f"  {name}: {statistics.median(walls_s):.1f} s, {statistics.median(ratios):.2f} times "
-            f"plain ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds); "
-            f"browser CPU {statistics.median(browser_s):.2f} s",
+            f"  {name}: {usual.work_s:.1f} s, {mean:.3f} times plain ({low:.3f} to {high:.3f}); "
+            f"the page's CPU time {usual.page_cpu_s:.2f} s; around the work {usual.around_s:.2f} s",
             flush=True,
         )
 
