@@ -165,6 +165,22 @@ _COLUMN_TITLES = {
     "energy_j": "Energy",
     "ram_end_bytes": "RAM afterwards",
     "torch_end_bytes": "In torch afterwards",
+    # What holds memory.
+    "size_bytes": "Size",
+    "frees_bytes": "Would free",
+    "how": "Code that frees it",
+    # The environment.
+    "cpu": "Processor",
+    "cpu_cores": "CPU cores",
+    "cpu_limit_cores": "Usable CPU cores",
+    "ram_total_bytes": "RAM installed",
+    "ram_limit_bytes": "RAM limit",
+    "gpus": "GPUs",
+    "nvidia_driver": "NVIDIA driver",
+    "llmprof_magic": "llmprof-magic",
+    "vllm": "vLLM",
+    "torch_threads": "Threads of torch",
+    "unhooked_engines": "Engines without hooks",
 }
 
 

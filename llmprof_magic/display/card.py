@@ -12,6 +12,7 @@ from llmprof_magic.display.prepare import prepare
 from llmprof_magic.render.backends import drawing, html
 from llmprof_magic.render.backends.runtime import pack
 from llmprof_magic.render.charts.curves import coarser
+from llmprof_magic.render.charts.folding import split
 from llmprof_magic.render.charts.frames import patch_of
 from llmprof_magic.render.spec.plots import PICTURE_WIDTH, PlotGrid
 from llmprof_magic.render.spec.report import Report
@@ -38,16 +39,15 @@ def bundle_of(report: Report, max_bytes: int = MAX_BYTES, *, as_picture: bool = 
     data = {"text/plain": text_of(card)}
     metadata = {}
     if not has_room():  # matplotlib and BLAS may abort or hang if an allocation fails.
-        chart = html.chart(report.plots(150), None)
-        return data | {"text/html": str(html.render("card", card=card, chart=chart))}, {}
+        return data | {"text/html": str(html.card(card, report.plots(150)))}, {}
     finest = report.plots(_QUALITIES[0][0])
     for points, scale in _QUALITIES:
         grid = coarser(finest, points)
         if points != _QUALITIES[-1][0] and _packed_bytes(grid) > _MAX_PACKED_BYTES:
             continue
-        pictures = drawing.card_pictures(card if as_picture else None, grid, scale)
-        chart = html.chart(grid, pictures.chart)
-        data["text/html"] = str(html.render("card", card=card, chart=chart))
+        leading, folded = split(grid)
+        pictures = drawing.card_pictures(card if as_picture else None, leading, scale, folded)
+        data["text/html"] = str(html.card(card, grid, (pictures.chart, pictures.folded)))
         if as_picture:
             data["image/png"] = base64.b64encode(pictures.whole).decode()
             metadata = {"image/png": {"width": PICTURE_WIDTH, "height": pictures.height}}

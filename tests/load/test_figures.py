@@ -55,7 +55,7 @@ def test_the_card_leads_with_the_tails_that_have_enough_requests():
 
     assert first_tile(10) == ("TTFT, p95", ["p50", "p99"])
     assert first_tile(2) == ("TTFT, p95", ["p50"])
-    assert first_tile(1)[0] == "TTFT, p50"
+    assert first_tile(1)[0] == "First token (TTFT)"
 
 
 def test_the_interval_holds_the_true_share_although_neighbours_miss_together():

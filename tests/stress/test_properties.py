@@ -109,7 +109,7 @@ def test_a_chart_made_in_steps_is_the_chart_made_at_once():
         now_s = recording.wall_s * (count + 1) / 30
         so_far = dataclasses.replace(recording, wall_s=now_s, calls=calls[:count])
         timeline.update(Snapshot(so_far, Measurements(calls=[calls[count]])))
-    grids = (timeline.update(Snapshot(recording)), timeline_of(recording, 600))
+    grids = (timeline.update(Snapshot(recording), finished=True), timeline_of(recording, 600))
     stepped, at_once = (frame_of(grid)["panels"]["tokens"] for grid in grids)
     assert stepped["bands"] == at_once["bands"]
     assert np.allclose(

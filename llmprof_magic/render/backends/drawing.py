@@ -52,10 +52,12 @@ def _isolated(draw: Callable[P, T]) -> Callable[P, T]:
 
 
 @_isolated
-def card_pictures(card: Card | None, grid: PlotGrid, scale: float) -> CardPictures:
+def card_pictures(
+    card: Card | None, grid: PlotGrid, scale: float, folded: PlotGrid | None = None
+) -> CardPictures:
     from llmprof_magic.render.backends import matplotlib
 
-    return matplotlib.card_pictures(card, grid, scale)
+    return matplotlib.card_pictures(card, grid, scale, folded)
 
 
 @_isolated

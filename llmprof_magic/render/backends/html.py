@@ -11,21 +11,34 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from llmprof_magic.data.metrics import title_of
 from llmprof_magic.data.units import FRACTIONAL_KEYS, UNKNOWN, printable, show, unit_suffix
 from llmprof_magic.render import js
 from llmprof_magic.render.backends import drawing, runtime
+from llmprof_magic.render.charts.folding import fold_title, split
 from llmprof_magic.render.charts.frames import frame_of
 from llmprof_magic.render.spec import plots as spec
 from llmprof_magic.render.spec.plots import PlotGrid
-from llmprof_magic.render.spec.report import Report, Table
+from llmprof_magic.render.spec.report import Card, Report, Table, with_code
 
 _PAGE_POINTS = 5000
 _MAX_PAGE_ROWS = 500
+_CODE = Markup(
+    '<code style="font-size:0.93em;padding:0 0.25em;background-color:#8882;color:inherit">{}</code>'
+)
 
 
 def _without_maths(text: str) -> Markup:
     """Escape text, and wrap each $ and backslash in an element, so MathJax sees no formula."""
     return Markup(re.sub(r"[$\\]", r"<span>\g<0></span>", str(escape(text))))
+
+
+def _prose(sentence: str) -> Markup:
+    """Escape a sentence of ours, and show what it has between backticks as code."""
+    return Markup().join(
+        _CODE.format(_without_maths(piece)) if is_code else _without_maths(piece)
+        for piece, is_code in with_code(printable(str(sentence), 600))
+    )
 
 
 _TEMPLATES = jinja2.Environment(
@@ -39,6 +52,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals |= {"show": show, "spec": spec, "tag": runtime.ELEMENT_TAG}
 _TEMPLATES.filters |= {
     "text": lambda text, longest=600: _without_maths(printable(str(text), longest)),
+    "prose": _prose,
     "without_maths": _without_maths,
     "printable": printable,
     "base64": lambda content: base64.b64encode(content).decode(),
@@ -64,6 +78,14 @@ def chart(grid: PlotGrid, picture: bytes | None) -> Markup:
     return render("chart", grid=grid, picture=picture, document=drawing.bokeh_document(grid))
 
 
+def card(content: Card, grid: PlotGrid, pictures: Sequence[bytes | None] = (None, None)) -> Markup:
+    """Return a card with its chart. The pictures are of the leading plots and the folded ones."""
+    leading, folded = split(grid)
+    more = {"more_chart": chart(folded, pictures[1]), "more_title": fold_title(folded)}
+    values = more if folded.rows else {}
+    return render("card", card=content, chart=chart(leading, pictures[0]), **values)
+
+
 def script(name: str) -> Markup:
     """Return an element that runs one of our modules."""
     return Markup(f'<script type="module">{js.linked(name)}</script>')
@@ -80,9 +102,10 @@ def page(title: str, body: Markup, sections: Mapping[str, Markup]) -> bytes:
 
 
 def report_page(report: Report) -> bytes:
-    card = report.card()
+    content = report.card()
     drawn = chart_with_picture(report.plots(_PAGE_POINTS), 2)
-    return page(card.title, render("card", card=card, chart=drawn), report.sections())
+    body = render("card", card=content, chart=drawn, unfolded=True)
+    return page(content.title, body, report.sections())
 
 
 def records(rows: Sequence[Mapping[str, Any]], words: int = 1) -> Markup:
@@ -92,7 +115,7 @@ def records(rows: Sequence[Mapping[str, Any]], words: int = 1) -> Markup:
     notes = []
     if len(rows) > _MAX_PAGE_ROWS:
         notes.append(f"The first {_MAX_PAGE_ROWS} of {len(rows):,} rows.")
-    table = Table.of(keys, cells, words)
+    table = Table.of([title_of(key) for key in keys], cells, words)
     return render("table", content=table, notes=notes) if table else Markup()
 
 

@@ -25,14 +25,22 @@ from llmprof_magic.render.spec import plots as spec
 from llmprof_magic.render.spec.icicle import Block
 from llmprof_magic.render.spec.listing import Listing
 from llmprof_magic.render.spec.plots import BLUE, GREY, LIMIT_DASHES, SKY, Dashes, Plot, PlotGrid
-from llmprof_magic.render.spec.report import Card, Report, Section, Table, joined
-from llmprof_magic.render.text import sentences
+from llmprof_magic.render.spec.report import (
+    Card,
+    Fold,
+    Report,
+    Section,
+    Table,
+    Tile,
+    joined,
+    with_code,
+)
 
 # Sizes are in CSS pixels. The figure is scaled so that one point is one such pixel.
 _WIDTH = spec.PICTURE_WIDTH
 _LEFT = spec.PICTURE_LEFT
 _RIGHT = spec.PICTURE_RIGHT
-_TILES_ACROSS = 5
+_TILE_LETTER = 5.7  # The width of a letter of a tile's title.
 _LEGEND_COLUMNS = 8
 _TEXT_COLOUR = "#222222"
 _FILE_POINTS = 3000
@@ -45,6 +53,8 @@ class CardPictures(NamedTuple):
     """The picture with the headline figures, for front ends that show only an image."""
     chart: bytes
     """The plots alone, to go under the card's own figures."""
+    folded: bytes | None
+    """The plots that the card folds away."""
     height: int
 
 
@@ -55,26 +65,36 @@ def picture_file(report: Report, image_format: str) -> bytes:
     with _own_style():
         layout = _Layout()
         layout.add_head(card)
-        layout.add_listing(card.listing)
+        layout.add_notes([*card.findings, *(card.memory.sentences() if card.memory else [])])
+        layout.add_notes(card.notes_above)
         layout.add_plots(grid)
         layout.add_table(card.table_below)
         for section in card.sections:
             layout.add_section(section)
-        unmeasured = card.unmeasured.summary if card.unmeasured else ""
-        layout.add_notes([*sentences(card), grid.caption, unmeasured])
+        layout.add_notes([*card.notes_below, grid.caption])
+        for fold in card.folds:
+            layout.add_fold(fold)
         content = io.BytesIO()
         layout.finish().savefig(content, format=image_format, dpi=144, facecolor="white")
     return content.getvalue()
 
 
-def card_pictures(card: Card | None, grid: PlotGrid, scale: float) -> CardPictures:
-    """Return two small PNGs, which are cropped from one drawing."""
+def card_pictures(
+    card: Card | None, grid: PlotGrid, scale: float, folded: PlotGrid | None
+) -> CardPictures:
+    """Return small PNGs, which are cropped from one drawing."""
     with _own_style():
         layout = _Layout()
         if card:
             layout.add_head(card)
         chart_top = layout.y
         layout.add_plots(grid)
+        folded_top = layout.y + 4
+        if folded:
+            layout.add_plots(folded)
+        folded_end = layout.y + 4
+        for fold in card.folds if card else ():
+            layout.add_tiles(fold.tiles)
         figure = layout.finish()
         figure.set(dpi=72 * scale, facecolor="white")
         canvas: Any = FigureCanvasAgg(figure)
@@ -82,8 +102,18 @@ def card_pictures(card: Card | None, grid: PlotGrid, scale: float) -> CardPictur
     # A small palette makes the PNG much smaller.
     image = Image.frombytes("RGBA", size, pixels).convert("RGB")
     image = image.quantize(48, Image.Quantize.FASTOCTREE)
-    chart = image.crop((0, round(chart_top * scale), image.width, image.height))
-    return CardPictures(_png(image), _png(chart), layout.y)
+
+    def cropped(top: int, end: int) -> bytes:
+        edges = (min(round(y * scale), image.height) for y in (top, end))
+        return _png(image.crop((0, next(edges), image.width, next(edges))))
+
+    below = cropped(folded_top, folded_end) if folded_end > folded_top else None
+    return CardPictures(_png(image), cropped(chart_top, folded_top), below, layout.y)
+
+
+def _plain(sentence: str) -> str:
+    """Return a sentence without the backticks around its code."""
+    return "".join(piece for piece, _ in with_code(printable(sentence, 600)))
 
 
 def _png(image: Image.Image) -> bytes:
@@ -141,18 +171,35 @@ class _Layout:
         self._write(_RIGHT, 0, title, size=15, weight="bold")
         self._write(_RIGHT, 20, printable(card.subtitle, 115), size=11)
         self.y += 44 if card.subtitle else 26
-        for line in textwrap.wrap(printable(card.headline, 600), 112):
+        self.add_tiles(card.tiles)
+        for line in textwrap.wrap(_plain(card.headline), 112):
             self._write(_RIGHT, 0, line, size=11.5)
             self.y += 17
         self.y += 8 if card.headline else 0
-        for first in range(0, len(card.tiles), _TILES_ACROSS):
-            for column, tile in enumerate(card.tiles[first : first + _TILES_ACROSS]):
-                x = _RIGHT + column * (_WIDTH - 2 * _RIGHT) / _TILES_ACROSS
-                self._write(x, 0, printable(tile.title, 40), size=11)
-                self._write(x, 15, tile.value, size=18, weight="bold")
-                self._write(x, 36, tile.detail, size=10)
-            self.y += 58
         self.add_table(card.table_above)
+
+    def add_tiles(self, tiles: list[Tile]) -> None:
+        x: float = _RIGHT
+        for tile in tiles:
+            wide = _TILE_LETTER * min(tile.letters, 43)
+            if x + wide > _WIDTH + _RIGHT:  # The last one needs no margin.
+                x, self.y = _RIGHT, self.y + 58
+            self._write(x, 0, printable(tile.title, 40), size=10.5)
+            self._write(x, 15, tile.value, size=17, weight="bold")
+            self._write(x, 36, tile.detail, size=10)
+            x += wide
+        self.y += 58 if tiles else 0
+
+    def add_fold(self, fold: Fold) -> None:
+        self._write(_RIGHT, 10, printable(fold.title, 90), size=12, weight="bold")
+        self.y += 30
+        self.add_tiles(fold.tiles)
+        self.add_notes([*fold.findings, *(fold.memory.sentences() if fold.memory else [])])
+        self.add_listing(fold.listing)
+        self.add_table(fold.table)
+        for section in fold.sections:
+            self.add_section(section)
+        self.add_notes(fold.notes)
 
     def add_table(self, table: Table | None) -> None:
         if table is None:
@@ -218,7 +265,7 @@ class _Layout:
 
     def add_notes(self, notes: list[str]) -> None:
         for note in notes:
-            for line in textwrap.wrap(printable(note, 600), 135):
+            for line in textwrap.wrap(_plain(note), 135):
                 self._write(_RIGHT, 2, line, size=10)
                 self.y += 15
 
@@ -234,11 +281,16 @@ class _Layout:
                 self._axes.append((axes, (left, self.y + above, wide, plot.height)))
                 _draw_axes(axes, plot, timeline=grid.timeline)
                 _draw_marks(axes, plot, marker="d" if grid.timeline else "o")
-            self.y += above + max(plot.height + (44 if plot.x.visible else 0) for plot in row)
+            self.y += above + max(plot.height + _axis_height(plot) for plot in row)
+
+
+def _axis_height(plot: Plot) -> int:
+    return (44 if plot.x.title else 24) if plot.x.visible else 0
 
 
 def _legend_rows(plot: Plot) -> int:
-    entries = len(plot.lines) + len(plot.points) + len(plot.swatches)
+    labels = [*(line.label for line in plot.lines), *(point.label for point in plot.points)]
+    entries = sum(map(bool, labels)) + len(plot.swatches)
     return math.ceil(entries / _LEGEND_COLUMNS) if plot.legend else 0
 
 
@@ -290,16 +342,18 @@ def _draw_marks(axes: Axes, plot: Plot, *, marker: str) -> None:
     handles: list[Any] = [Patch(fc=c, alpha=0.6, label=name) for name, c in plot.swatches.items()]
     for line in plot.lines:
         style: dict[str, Any] = _line_style(line.dashes, 1.8) | {"label": printable(line.label, 40)}
-        handles += axes.plot(line.xs, line.ys, c=line.colour, **style)
+        drawn = axes.plot(line.xs, line.ys, c=line.colour, **style)
+        handles += drawn if line.label else []
         if dots := line.lone_points():
             xs, ys = [dot.x for dot in dots], [dot.y for dot in dots]
             axes.plot(xs, ys, "o", c=line.colour, ms=4, clip_on=False)
     for point in plot.points:
         style = {"c": point.colour, "ms": 9, "mew": 0, "label": point.label, "clip_on": False}
-        handles += axes.plot(point.x, point.y, marker, **style)
+        drawn = axes.plot(point.x, point.y, marker, **style)
+        handles += drawn if point.label else []
     for text in plot.texts:
         write(text.text, text.x, text.y, 8 if text.side == "right" else -8)
-    if plot.legend:
+    if plot.legend and handles:
         axes.legend(
             handles=handles,
             loc="lower left",

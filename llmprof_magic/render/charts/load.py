@@ -12,8 +12,9 @@ from llmprof_magic.analysis.metrics.tokens import FEWEST, tail_key
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.inference import Call
 from llmprof_magic.data.load import SLO_KEYS, Execution, Traffic
+from llmprof_magic.data.metrics import title_of
 from llmprof_magic.data.recording import Measurements
-from llmprof_magic.data.units import counted, request_rate, show
+from llmprof_magic.data.units import request_rate, show
 from llmprof_magic.render.spec import plots as spec
 from llmprof_magic.render.spec.plots import Axis, Box, Line, Plot
 from llmprof_magic.render.spec.report import Tile
@@ -47,35 +48,28 @@ def tail_tiles(analysis: Analysis) -> dict[str, Tile]:
         if known := {share: show(key, value) for share, value in values.items() if value}:
             lead = 95 if 95 in known else 50
             others = [f"p{share} {text}" for share, text in known.items() if share != lead]
-            title = f"{short_title(key)}, p{lead}"
-            tiles[key] = Tile(title, known[lead], " · ".join(others) or "no p95")
+            detail = " · ".join(others) or "median; no p95"
+            tiles[key] = Tile(title_of(tail_key(key, lead)), known[lead], detail)
     return tiles
 
 
-def slo_tiles(analysis: Analysis) -> list[Tile]:
+def slo_tiles(analysis: Analysis) -> dict[str, Tile]:
     summary = analysis.summary
     if (share := summary["slo_met_pct"]) is None:
-        return []
+        return {}
     interval = f"95% interval {summary['slo_met_low_pct']:.0f} to {summary['slo_met_high_pct']:.0f}"
     goodput = show("goodput_per_s", summary["goodput_per_s"])
-    return [
-        Tile("Within the limits", f"{math.floor(10 * share) / 10:g}%", interval),
-        Tile("Goodput", goodput, f"of {request_rate(summary['requests_per_s'] or 0)}"),
-    ]
+    figures = {
+        "slo_met_pct": (f"{math.floor(10 * share) / 10:g}%", interval),
+        "goodput_per_s": (goodput, f"of {request_rate(summary['requests_per_s'] or 0)}"),
+    }
+    return {key: Tile(title_of(key), *texts) for key, texts in figures.items()}
 
 
-def conditions_of(analysis: Analysis) -> list[str]:
-    """Return a line on the load and on the limits, if there are any."""
-    recording = analysis.recording
-    parts = []
-    if recording.traffic and (accounts := analysis.accounts):
-        due = f"{counted(accounts.due, 'request')} due"
-        outcomes = f" ({accounts.in_words()})" if accounts.due else ""
-        load = traffic_in_words(recording.traffic)
-        parts.append(f"{load}: {due}{outcomes}, each timed from its scheduled start.")
-    if recording.slo:
-        parts.append(f"The limits are {limits_in_words(recording.slo)}.")
-    return [" ".join(parts)] if parts else []
+def limits_of(analysis: Analysis) -> list[str]:
+    """Return a line on the limits, if there are any."""
+    slo = analysis.recording.slo
+    return [f"The limits are {limits_in_words(slo)}."] if slo else []
 
 
 class TrafficPanels:

@@ -14,6 +14,7 @@ from llmprof_magic.data.recording import Measurements, Recording, Snapshot
 from llmprof_magic.data.units import show, unit_suffix
 from llmprof_magic.render.charts import bands
 from llmprof_magic.render.charts.curves import Curves, marked_if_thinned
+from llmprof_magic.render.charts.folding import split, with_folds
 from llmprof_magic.render.charts.line_bands import line_bands
 from llmprof_magic.render.charts.load import TrafficPanels
 from llmprof_magic.render.charts.process_lanes import ProcessLanes, by_process
@@ -118,7 +119,14 @@ class Timeline:
     def update(
         self, snapshot: Snapshot, *, finished: bool = False, extra: Sequence[Plot] = ()
     ) -> PlotGrid:
-        """Return the plots as of a snapshot. `extra` panels go below the token panel."""
+        """Return the plots as of a snapshot. `extra` panels go below the token panel.
+
+        Until the run has finished, the panels that its card will fold are left out.
+        """
+        grid = self._all_plots(snapshot, finished, extra)
+        return grid if finished else split(grid)[0]
+
+    def _all_plots(self, snapshot: Snapshot, finished: bool, extra: Sequence[Plot]) -> PlotGrid:
         self._recording, unfinished = snapshot
         self._end_s = max(self._recording.wall_s, 1e-6)
         self._finished = finished
@@ -129,12 +137,14 @@ class Timeline:
         panels = [*self._token_panel(new, unfinished), *extra, *self._hardware_panels()]
         panels[:0] = self._server_panels()
         if self._recording.traffic:  # Under load all phases overlap, so a waterfall replaces them.
-            return stack([*self._traffic_panels(new, unfinished), *panels], [], self._end_s)
+            panels[:0] = self._traffic_panels(new, unfinished)
+            return stack(with_folds(panels, self._recording, cards), [], self._end_s)
         new_of, unfinished_of = by_process(new), by_process(unfinished)
         shaded = self._bands.update(new_of[None], unfinished_of[None], self._end_s)
         self._children.update(self._recording, new_of, unfinished_of)
         if not children_did_the_work(self._recording):  # Then our own code only waited.
             shaded = [*shaded, *line_bands(snapshot, shaded)]
+        panels = with_folds(panels, self._recording, cards)
         return stack(panels, shaded, self._end_s, self._children)
 
     def _traffic_panels(self, new: Measurements, unfinished: Measurements) -> Iterator[Plot]:

@@ -1,4 +1,4 @@
-"""The sections of a card for several models, and for the turns of a conversation."""
+"""The folds of a card for several models, and for the turns of a conversation."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,39 +6,40 @@ from typing import Any
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.analysis.run.models import model_rows
 from llmprof_magic.analysis.run.turns import turns_of
+from llmprof_magic.data.metrics import heading_of
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.units import counted, printable, show
-from llmprof_magic.render.spec.report import Section, Table, joined
+from llmprof_magic.render.spec.report import Fold, Table, joined
 
 _MAX_ROWS = 8
-_TURN_COLUMNS = {
-    "gap_s": "Time before",
-    "prompt_tokens": "Prompt",
-    "new_prompt_tokens": "New",
-    "repeated_tokens": "Computed again",
-    "cached_tokens": "Cached",
-    "ttft_s": "First token",
-    "output_tokens": "Output",
-    "latency_s": "Latency",
-}
+_TURN_COLUMNS = (
+    "gap_s",
+    "prompt_tokens",
+    "new_prompt_tokens",
+    "repeated_tokens",
+    "cached_tokens",
+    "ttft_s",
+    "output_tokens",
+    "latency_s",
+)
 
 
-def model_sections(analysis: Analysis) -> Iterator[Section]:
+def model_folds(analysis: Analysis) -> Iterator[Fold]:
     if len(models := model_rows(analysis)) > 1:
         longest = sorted(models, key=lambda row: -(row["duration_s"] or 0))[:_MAX_ROWS]
         body = [_model_cells(row) for row in models if row in longest]
         table = Table.of(["Model", "Work", "Speed", "Time", "Weights"], body, words=3)
         rest = f"The {_MAX_ROWS} longest of {len(models):,}; .models has them all."
-        yield Section("Models", "", [], [*filter(None, [table])], rest * (len(models) > _MAX_ROWS))
+        yield Fold("Models", is_open=True, table=table, notes=[rest] * (len(models) > _MAX_ROWS))
     if turns := turns_of(analysis):
         keys = [key for key in _TURN_COLUMNS if any(row[key] for row in turns)]
         numbered = list(enumerate(turns, 1))
         if is_cut := len(turns) > _MAX_ROWS:
             del numbered[_MAX_ROWS // 2 : -_MAX_ROWS // 2]
         body = [[str(n), *(_cell(key, row) for key in keys)] for n, row in numbered]
-        table = Table.of(["Turn", *(_TURN_COLUMNS[key] for key in keys)], body)
+        table = Table.of(["Turn", *map(heading_of, keys)], body)
         rest = f"The first and the last of {len(turns):,} turns; .requests has them all."
-        yield Section("Turns", "", [], [*filter(None, [table])], rest * is_cut)
+        yield Fold("Turns", is_open=True, table=table, notes=[rest] * is_cut)
 
 
 def _cell(key: str, row: Mapping[str, Any]) -> str:

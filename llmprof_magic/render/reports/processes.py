@@ -11,18 +11,18 @@ from llmprof_magic.analysis.metrics.children import (
 )
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.analysis.run.processes import process_rows
+from llmprof_magic.data.metrics import title_of
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import printable, show
-from llmprof_magic.render.spec.report import Section, Table, joined
+from llmprof_magic.render.spec.report import Fold, Table, joined
 
 _MAX_ROWS = 10
-_COLUMNS = {
-    "cpu_s": "CPU time",
-    "ram_peak_bytes": "Peak RAM",
-    "vram_peak_bytes": "Peak VRAM",
-    "torch_peak_bytes": "Peak in torch",
-    "output_tokens": "Tokens out",
-}
+_COLUMNS = ("cpu_s", "ram_peak_bytes", "vram_peak_bytes", "torch_peak_bytes", "output_tokens")
+_SHARED_PAGES = (
+    f"{title_of('ram_peak_bytes')} is that of one process, with the pages that it shares. "
+    f"{title_of('children_ram_peak_bytes')} counts a shared page once, so after a fork it can be "
+    "the lower."
+)
 
 
 def who_worked(recording: Recording) -> str:
@@ -49,7 +49,7 @@ def who_worked(recording: Recording) -> str:
     return f"{who}. Children used {theirs} of CPU time, and this process {own}."
 
 
-def process_sections(analysis: Analysis) -> Iterator[Section]:
+def process_folds(analysis: Analysis) -> Iterator[Fold]:
     """Many kernels have an idle child, which is no reason for a table."""
     recording = analysis.recording
     if not (children_did_the_work(recording) or has_childrens_models(recording)):
@@ -59,10 +59,12 @@ def process_sections(analysis: Analysis) -> Iterator[Section]:
     rows = [own | {"program": "this process"}, *(row for row in children if row in shown)]
     keys = [key for key in _COLUMNS if any(row[key] for row in rows)]
     body = [[_name(row), str(row["pid"]), *(_cell(key, row) for key in keys)] for row in rows]
-    table = Table.of(["Process", "PID", *(_COLUMNS[key] for key in keys)], body)
+    table = Table.of(["Process", "PID", *map(title_of, keys)], body)
     rest = f"The busiest of {len(children):,} children; .processes has them all."
     if table and children:
-        yield Section("Processes", "", [], [table], rest * (len(shown) < len(children)))
+        notes = [rest] * (len(shown) < len(children))
+        notes += [_SHARED_PAGES] * (analysis.summary["children_ram_peak_bytes"] is not None)
+        yield Fold("Processes", table=table, notes=notes)
 
 
 def _name(row: Mapping[str, Any]) -> str:

@@ -17,7 +17,6 @@ from llmprof_magic.analysis.deep.layers import typical_steps
 from llmprof_magic.analysis.deep.roofline import roofline_of, workload_of
 from llmprof_magic.analysis.findings import findings
 from llmprof_magic.analysis.findings.memory import stale_holders
-from llmprof_magic.analysis.functions.steps import largest_steps
 from llmprof_magic.analysis.functions.tree import Functions
 from llmprof_magic.analysis.memory.breakdown import breakdown
 from llmprof_magic.analysis.metrics.cards import cards_of
@@ -33,20 +32,22 @@ from llmprof_magic.analysis.run.processes import process_rows
 from llmprof_magic.analysis.run.repeats import run_rows
 from llmprof_magic.data.channels import QUANTITIES
 from llmprof_magic.data.holders import code_to_free
-from llmprof_magic.data.metrics import METRICS
+from llmprof_magic.data.metrics import METRICS, title_of
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.data.units import MIB, counted, listed, printable, show
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.render.backends import html
-from llmprof_magic.render.charts.load import conditions_of, traffic_in_words
+from llmprof_magic.render.charts.folding import is_about_gpus
+from llmprof_magic.render.charts.load import limits_of
 from llmprof_magic.render.charts.timeline import timeline_of
 from llmprof_magic.render.reports import roofline
+from llmprof_magic.render.reports.headline import headline_of, live_headline, load_in_words
 from llmprof_magic.render.reports.layers import traced_sections
-from llmprof_magic.render.reports.models import model_sections
-from llmprof_magic.render.reports.processes import process_sections, who_worked
+from llmprof_magic.render.reports.models import model_folds
+from llmprof_magic.render.reports.processes import process_folds
 from llmprof_magic.render.reports.replay import ReplayView
-from llmprof_magic.render.reports.tiles import cards_table, tiles_of
+from llmprof_magic.render.reports.tiles import cards_table, estimate_note, one_row, tiles_of
 from llmprof_magic.render.reports.tokens import MAX_TOKENS, coloured_text
 from llmprof_magic.render.spec.listing import (
     energy_is_rough,
@@ -54,8 +55,8 @@ from llmprof_magic.render.spec.listing import (
     marked_if_rough,
 )
 from llmprof_magic.render.spec.memory import chart_of
-from llmprof_magic.render.spec.plots import PlotGrid
-from llmprof_magic.render.spec.report import MAX_FINDINGS, Card, Table, Tile, Unmeasured, joined
+from llmprof_magic.render.spec.plots import GREEN, ORANGE, PlotGrid
+from llmprof_magic.render.spec.report import MAX_FINDINGS, Card, Fold, Table, Tile, joined
 from llmprof_magic.render.spec.totals import summed_title
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
 
 _LONGEST_LABEL = 120
 _MAX_SPANS = 8
+_MAX_VRAM_TILES = 2
 _NO_TOKENS = (
     "No tokens: none of the supported engines ran. For another engine, loop over "
     "llmprof_magic.stream(tokens); for a plain torch module, use llmprof_magic.watch(module)."
@@ -90,16 +92,18 @@ _NOTES_ABOVE = (
     "no_ttft_s",
     "forward_called_directly",
 )
-_INTERVAL_COLUMNS = {
-    "duration_s": "Time",
-    "gpu_energy_j": "GPU energy",
-    "cpu_energy_j": "CPU energy",
-    "cpu_energy_estimate_j": "CPU estimate",
-    "vram_peak_bytes": "Peak VRAM",
-    "torch_peak_bytes": "Peak in torch",
-    "ram_peak_bytes": "Peak RAM",
-    "children_ram_peak_bytes": "RAM of all children",
-}
+# These notes are about details of the measurement, so they are folded. All others stay in view.
+_NOTES_FOLDED = ("energy_rough", "drawn_while_busy", "sampling_stalled", "children_brief")
+_INTERVAL_COLUMNS = (
+    "duration_s",
+    "gpu_energy_j",
+    "cpu_energy_j",
+    "cpu_energy_estimate_j",
+    "vram_peak_bytes",
+    "torch_peak_bytes",
+    "ram_peak_bytes",
+    "children_ram_peak_bytes",
+)
 
 
 class RunReport:
@@ -112,32 +116,49 @@ class RunReport:
         analysis = self._analysis
         recording = self._recording
         date = started(recording) if self._dated else ""
-        table, left_out = _interval_table(analysis)
         notes = caveats(analysis)
         functions = Functions(analysis)
-        headline = who_worked(recording) or largest_steps(analysis, functions)
+        found = findings(analysis)[:MAX_FINDINGS]
+        headline = headline_of(analysis, functions, found)
+        advice = [finding.message for finding in found if finding.message != headline]
+        leads_with_advice = len(advice) < len(found)
+        tiles, more_tiles = tiles_of(analysis)
+        load = load_in_words(analysis)
+        memory = chart_of(breakdown(analysis)) if recording.out_of_memory else None
+        folds = [
+            Fold("More figures", tiles=more_tiles),
+            Fold("Each GPU", table=cards_table(analysis)),
+            Fold(
+                "More advice" if leads_with_advice else "Advice",
+                is_open=recording.out_of_memory or not leads_with_advice,
+                findings=advice,
+            ),
+            Fold("What filled the memory", is_open=True, memory=memory),
+            Fold("Where the time went", is_open=True, listing=listing_of(analysis, functions)),
+            *model_folds(analysis),
+            Fold("Layers and operators", is_open=True, sections=traced_sections(analysis)),
+            _interval_fold(analysis),
+            *process_folds(analysis),
+            Fold("Notes", notes=[note.message for note in notes if note.code in _NOTES_FOLDED]),
+            _unmeasured(analysis, notes),
+        ]
         return Card(
             title=printable(recording.label, _LONGEST_LABEL),
             state=_state(recording),
             subtitle=joined(date, _model_and_hardware(recording)),
-            headline="" if recording.out_of_memory else headline,
-            tiles=tiles_of(analysis),
-            table_above=cards_table(analysis),
+            headline=headline,
+            headline_colour=ORANGE if leads_with_advice else GREEN,
+            tiles=tiles,
             code=line_that_frees(recording),
-            findings=[finding.message for finding in findings(analysis)[:MAX_FINDINGS]],
-            memory=chart_of(breakdown(analysis)) if recording.out_of_memory else None,
-            notes_above=conditions_of(analysis)
-            + [note.message for note in notes if note.code in _NOTES_ABOVE],
+            notes_above=[note.message for note in notes if note.code in _NOTES_ABOVE],
             chart_in_words=[*_gpu_lines(analysis), *_core_lines(analysis)],
-            listing=listing_of(analysis, functions),
-            table_below=table,
-            sections=[
-                *process_sections(analysis),
-                *model_sections(analysis),
-                *traced_sections(analysis),
+            notes_below=[
+                *([load] if load and load != headline else []),
+                *limits_of(analysis),
+                *estimate_note(analysis),
+                *(n.message for n in notes if n.code not in (*_NOTES_ABOVE, *_NOTES_FOLDED)),
             ],
-            notes_below=left_out + [n.message for n in notes if n.code not in _NOTES_ABOVE],
-            unmeasured=_unmeasured(analysis, notes),
+            folds=[fold for fold in folds if not fold.is_empty],
         )
 
     def plots(self, points: int) -> PlotGrid:
@@ -153,7 +174,11 @@ class RunReport:
         ]
         environment = {"started_at": recording.started_at} | recording.environment
         environment |= {f"tag {key}": value for key, value in recording.tags.items()}
-        facts = [{"key": k, "value": html.cell_text(k, v)} for k, v in environment.items() if v]
+        facts = [
+            {"fact": title_of(key), "value": html.cell_text(key, value)}
+            for key, value in environment.items()
+            if value
+        ]
         steps = typical_steps(recording)
         sections = {}
         if analysis.summary["output_tokens"]:
@@ -167,7 +192,7 @@ class RunReport:
                 sections["Roofline"] = roofline.html_of(roofline_of(workload_of(analysis), roof), 2)
         return sections | {
             "Summary": html.records(summary, words=2),
-            "GPUs": html.records([gpu.row() for gpu in analysis.gpus]),
+            "GPUs": html.records([_with_metric_keys(gpu.row()) for gpu in analysis.gpus]),
             "Runs": html.records(run_rows(analysis) if recording.runs else []),
             "Requests": html.records(analysis.request_rows),
             "Lines": html.records(line_rows(analysis), words=2),
@@ -192,6 +217,11 @@ class RunReport:
         return self._recording, "summary", self._analysis.summary
 
 
+def _with_metric_keys(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Give back the prefix that a GPU's row drops, so that its figures have their usual names."""
+    return {f"gpu_{key}" if f"gpu_{key}" in METRICS else key: row[key] for key in row}
+
+
 def line_that_frees(recording: Recording) -> str:
     """After running out of memory, return the code that gets it back."""
     holders = stale_holders(recording)
@@ -200,8 +230,8 @@ def line_that_frees(recording: Recording) -> str:
     return ""
 
 
-def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
-    """Return a row for each phase and for each name of a span, and a note on any left out."""
+def _interval_fold(analysis: Analysis) -> Fold:
+    """Return a row for each phase and for each name of a span. The user's own spans are shown."""
 
     def cell(row: Mapping[str, Any], key: str) -> str:
         rough = key.endswith("_j") and bool(row[key]) and energy_is_rough(row)
@@ -238,11 +268,12 @@ def _interval_table(analysis: Analysis) -> tuple[Table | None, list[str]]:
         notes.append(f"Loading: {', '.join(parts)}.")
     if len(by_name) > _MAX_SPANS:
         notes.append(f"The {_MAX_SPANS} longest of {len(by_name):,} spans; .spans has them all.")
-    titles = [summed_title(analysis, key, _INTERVAL_COLUMNS[key]) for key in keys]
-    return Table.of([kind, *titles], body), notes
+    titles = [summed_title(analysis, key, title_of(key)) for key in keys]
+    title = "Phases" if not spans else "Phases and spans" if phases else "Spans"
+    return Fold(title, is_open=bool(spans), table=Table.of([kind, *titles], body), notes=notes)
 
 
-def _unmeasured(analysis: Analysis, notes: list[Note]) -> Unmeasured | None:
+def _unmeasured(analysis: Analysis, notes: list[Note]) -> Fold:
     recording = analysis.recording
     titles = [title for quantity, title in QUANTITIES.items() if quantity in recording.missing]
     reasons = [note.message for note in missing_sensors(recording)]
@@ -250,7 +281,7 @@ def _unmeasured(analysis: Analysis, notes: list[Note]) -> Unmeasured | None:
     if not (recording.calls or recording.passes or is_explained):
         titles.append("token")
         reasons.append(_NO_TOKENS)
-    return Unmeasured(f"No {listed(titles, 'or')} readings", reasons) if titles else None
+    return Fold(f"No {listed(titles, 'or')} readings", notes=reasons)
 
 
 def started(recording: Recording) -> str:
@@ -325,44 +356,58 @@ def _core_lines(analysis: Analysis) -> list[str]:
 def live_card(snapshot: Snapshot) -> Card:
     """Return the head of a run in progress, with its latest readings."""
     recording = snapshot.recording
-    tiles = [Tile("Elapsed", f"{recording.wall_s:.1f} s")]
+    tiles = [Tile(title_of("wall_s"), f"{recording.wall_s:.1f} s", "so far")]
     calls = [*recording.calls[-50:], *snapshot.unfinished.calls]
     if recording.traffic:
         tiles.append(Tile("In flight or due", f"{len(snapshot.unfinished.executions):,}"))
         if latest_s := [each.duration_s for each in recording.executions[-20:]]:
-            tiles.append(Tile("Recent latency", show("_s", statistics.median(latest_s))))
+            value = show("_s", statistics.median(latest_s))
+            tiles.append(Tile(title_of("latency_s"), value, f"median of last {len(latest_s)}"))
     elif stepped := [call for call in calls if call.step_ends_s]:
         call = max(stepped, key=lambda call: call.start_s)
         longest = timed(call, max(call.requests, key=lambda request: request.output_tokens))
-        for key, value in (("ttft_s", longest.ttft_s), ("tpot_s", longest.tpot_s)):
-            if value is not None:
-                tiles.append(Tile(METRICS[key].title, show(key, value)))
-    load = traffic_in_words(recording.traffic) if recording.traffic else ""
-    tiles += _live_gpu_tiles(recording)
-    columns = {"CPU power": "cpu_power_w", "CPU": "cpu_pct", "RAM": "ram_bytes"}
+        for key, seconds in (("ttft_s", longest.ttft_s), ("tpot_s", longest.tpot_s)):
+            if seconds is not None:
+                tiles.append(Tile(title_of(key), show(key, seconds), "latest request"))
+    columns = {"CPU": "cpu_pct", "RAM": "ram_bytes", "CPU power": "cpu_power_w"}
     if children_did_the_work(recording):
-        del columns["CPU"], columns["RAM"]
-        columns |= {"Children's CPU": "children_cpu_pct", "Children's RAM": "children_ram_bytes"}
-    columns |= {"Running in server": "server_running", "Waiting in server": "server_waiting"}
-    for title, column in columns.items():
-        if (value := latest(recording, column)) is not None:
-            tiles.append(Tile(title, show(column, value)))
+        columns = {"Children's CPU": "children_cpu_pct", "Children's RAM": "children_ram_bytes"}
+        columns["CPU power"] = "cpu_power_w"
+    in_server = {"Running in server": "server_running", "Waiting in server": "server_waiting"}
+    tiles += _latest_tiles(recording, in_server)
+    if is_about_gpus(recording, cards_of(recording)):
+        tiles += _live_gpu_tiles(recording)
+    tiles += _latest_tiles(recording, columns)
     return Card(
         title=printable(recording.label, _LONGEST_LABEL),
         state="running",
-        subtitle=joined(load, _model_and_hardware(recording)),
-        tiles=tiles,
+        subtitle=_model_and_hardware(recording),
+        headline=live_headline(snapshot),
+        tiles=one_row(tiles),
     )
+
+
+def _latest_tiles(recording: Recording, columns: Mapping[str, str]) -> list[Tile]:
+    return [
+        Tile(title, show(column, value), "of one core" * column.endswith("cpu_pct"))
+        for title, column in columns.items()
+        if (value := latest(recording, column)) is not None
+    ]
 
 
 def _live_gpu_tiles(recording: Recording) -> Iterator[Tile]:
     gpus = cards_of(recording).counted
-    for gpu in gpus:
-        if (value := latest(recording, f"{gpu.prefix}vram_bytes")) is not None:
+    columns = ((gpu, latest(recording, f"{gpu.prefix}vram_bytes")) for gpu in gpus)
+    known = [(gpu, value) for gpu, value in columns if value is not None]
+    if len(known) > _MAX_VRAM_TILES:
+        total = show("_bytes", sum(value for _, value in known))
+        yield Tile("VRAM", total, f"total of {len(known)} cards")
+    else:
+        for gpu, value in known:
             title = f"VRAM, GPU {gpu.index}" if recording.gpus[1:] else "VRAM"
             limit = gpu.vram_total_bytes
             yield Tile(title, show("_bytes", value), f"of {show('_bytes', limit)}" if limit else "")
-    for title, name in (("GPU power", "power_w"), ("GPU use", "util_pct")):
+    for title, name in (("GPU power", "power_w"), ("GPU utilisation", "util_pct")):
         if values := [v for gpu in gpus if (v := latest(recording, gpu.prefix + name)) is not None]:
             is_mean = name == "util_pct"
             detail = (

@@ -1,16 +1,23 @@
 """The headline figures of a run's card."""
 
+import itertools
 from collections.abc import Mapping
 
 from llmprof_magic.analysis.metrics.children import children_did_the_work
 from llmprof_magic.analysis.metrics.gpu import GpuTotals
 from llmprof_magic.analysis.run.analysis import Analysis
+from llmprof_magic.data.load import SLO_KEYS
+from llmprof_magic.data.metrics import title_of
 from llmprof_magic.data.units import counted, printable, request_rate, show
+from llmprof_magic.render.charts.folding import is_about_gpus
 from llmprof_magic.render.charts.load import slo_tiles, tail_tiles
 from llmprof_magic.render.spec.listing import marked_if_rough
 from llmprof_magic.render.spec.report import Table, Tile
 from llmprof_magic.render.spec.totals import summed_title
 
+_MAX_IN_A_ROW = 6
+_LETTERS_IN_A_ROW = 132  # What JupyterLab has room for at 1280 px, with its side bar open.
+_ESTIMATE = "cpu_energy_estimate_per_token_j"
 # The headline figures in order, each with the template of the detail below it.
 _TOKEN_TILES = {
     "real_time_factor": "{audio_s} of audio",
@@ -24,6 +31,7 @@ _TILES = _TOKEN_TILES | {
     "gpu_busy_pct": "{kernels_per_step} kernels",
     "gpu_energy_per_token_j": "",
     "cpu_energy_per_token_j": "",
+    _ESTIMATE: "",
     "cost_per_million_tokens": "",
     "latency_s": "{request_rate}",
     "run_wall_s": "median of {runs} runs",
@@ -37,7 +45,7 @@ _TILES = _TOKEN_TILES | {
     "cpu_energy_estimate_j": "",
     "cpu_s": "{cpu_mean_pct} of one core",
     "ram_peak_bytes": "+{ram_increase_bytes} in this run",
-    "children_ram_peak_bytes": "",
+    "children_ram_peak_bytes": "shared pages once",
     "server_prefix_hit_pct": "",
 }
 _ON_SEVERAL_GPUS = {
@@ -46,11 +54,13 @@ _ON_SEVERAL_GPUS = {
 }
 
 
-def tiles_of(analysis: Analysis) -> list[Tile]:
-    summary = analysis.summary
+def tiles_of(analysis: Analysis) -> tuple[list[Tile], list[Tile]]:
+    """Return the row of tiles at the top of a card, and the other tiles."""
+    summary = analysis.summary | {_ESTIMATE: _estimate_per_token_j(analysis)}
     recording = analysis.recording
     shown = {key: show(key, value) for key, value in summary.items() if value is not None}
-    shown |= {key: f"≈ {shown[key]}" for key in analysis.rough_keys}
+    rough = analysis.rough_keys | ({_ESTIMATE, "cpu_energy_estimate_j"} & shown.keys())
+    shown |= {key: f"≈ {shown[key]}" for key in rough}
     if rate := summary["requests_per_s"]:
         shown["request_rate"] = request_rate(rate)
     tokens = analysis.tokens
@@ -77,14 +87,10 @@ def tiles_of(analysis: Analysis) -> list[Tile]:
         del details[ram]  # The table of processes has it.
         ram = "children_ram_peak_bytes"
     keys = [key for key in details if key in shown]
-    if lead := [key for key in keys if key in _TOKEN_TILES]:
-        # The model's speed comes first, and then the kind of memory that holds it.
-        on_gpu = any(model.device != "cpu" for model in recording.models)
-        memory = "vram_peak_bytes" if on_gpu and "vram_peak_bytes" in keys else ram
-        keys = [key for key in dict.fromkeys([*lead, memory, *keys]) if key in shown]
-    titles = {key: analysis.metrics[key].title for key in keys}
+    titles = {key: title_of(key) for key in keys}
+    titles |= {key: metric.title for key, metric in recording.declared_metrics.items()}
     if (summary["vram_cached_bytes"] or 0) > 0.05 * (summary["vram_need_bytes"] or 0):
-        titles["vram_peak_bytes"] = "VRAM in use"
+        titles["vram_peak_bytes"] = title_of("vram_need_bytes")
         shown["vram_peak_bytes"] = shown["vram_need_bytes"]
         share = "fullest {vram_need_pct}" if analysis.counted_gpus[1:] else "{vram_need_pct}"
         details["vram_peak_bytes"] = share + ", +{vram_cached_bytes} cached"
@@ -97,14 +103,64 @@ def tiles_of(analysis: Analysis) -> list[Tile]:
             shown["output_tokens_per_s"] = show("_per_s", summary["output_tokens_per_s"])
     titles = {key: summed_title(analysis, key, title) for key, title in titles.items()}
     tiles = {key: Tile(titles[key], shown[key], _filled(details[key], shown)) for key in keys}
-    if not recording.traffic:
-        return [*slo_tiles(analysis), *tiles.values()]
-    tails = tail_tiles(analysis)
-    if "requests_per_s" in shown and not recording.slo:
-        most = f"up to {shown['in_flight_peak']} in flight"
-        tails["requests_per_s"] = Tile("Finished", shown["requests_per_s"], most)
-    others = (tile for key, tile in tiles.items() if key not in (*tails, "wall_s"))
-    return [*tails.values(), *slo_tiles(analysis), *others]
+    tiles |= slo_tiles(analysis)
+    if recording.traffic:
+        tiles |= tail_tiles(analysis)
+        if "requests_per_s" in shown and not recording.slo:
+            most = f"up to {shown['in_flight_peak']} in flight"
+            tiles["requests_per_s"] = Tile(
+                title_of("requests_per_s"), shown["requests_per_s"], most
+            )
+        del tiles["wall_s"]
+    first = {key: tiles[key] for key in _most_wanted(analysis, ram) if key in tiles}
+    row = one_row(list(first.values())[:_MAX_IN_A_ROW])
+    return row, [tile for tile in (first | tiles).values() if tile not in row]
+
+
+def _most_wanted(analysis: Analysis, ram: str) -> list[str]:
+    """Return the keys of the figures that a reader needs first: speed, memory, and then cost."""
+    recording, summary = analysis.recording, analysis.summary
+    on_gpu = is_about_gpus(recording, analysis.cards)
+    memory = "vram_peak_bytes" if on_gpu and summary["vram_peak_bytes"] else ram
+    time = "run_wall_s" if len(analysis.runs) > 1 else "wall_s"
+    cpu_energy = ["cpu_energy_j", "cpu_energy_estimate_j"]
+    hardware = ["gpu_power_peak_w", "gpu_energy_j", "cpu_s", ram] if on_gpu else ["cpu_s"]
+    if recording.out_of_memory:
+        return [memory, "torch_peak_bytes", ram, time]
+    if recording.traffic:
+        rates = ["slo_met_pct", "goodput_per_s", "requests_per_s", "output_tokens_per_s"]
+        return [*SLO_KEYS, *rates, memory]
+    if not any(summary[key] for key in _TOKEN_TILES):
+        return ["slo_met_pct", time, memory, *hardware, *cpu_energy]
+    per_token = ["gpu_energy_per_token_j"] if on_gpu else ["cpu_energy_per_token_j", _ESTIMATE]
+    costs = ["cost_per_million_tokens", *per_token]
+    return ["slo_met_pct", *_TOKEN_TILES, memory, *costs, time, "gpu_busy_pct", *hardware]
+
+
+def one_row(tiles: list[Tile]) -> list[Tile]:
+    """Return as many of the first tiles as fit on one row."""
+    ends = itertools.accumulate(tile.letters for tile in tiles)
+    return [tile for tile, end in zip(tiles, ends, strict=False) if end <= _LETTERS_IN_A_ROW]
+
+
+def estimate_note(analysis: Analysis) -> list[str]:
+    """Say what an estimate of the CPU's energy rests on, and how to set that."""
+    if analysis.summary["cpu_energy_estimate_j"] is None:
+        return []
+    return [
+        f"CPU energy is an estimate: {analysis.recording.cpu_watts:g} W at full load, times the "
+        "share of the cores that was busy. Set the watts with `--cpu-watts W`. The processor's "
+        "data sheet gives them as its TDP; if you have only some of its cores, take that share."
+    ]
+
+
+def _estimate_per_token_j(analysis: Analysis) -> float | None:
+    """Like a measured figure, it covers the time in which a request was running."""
+    count = analysis.summary["output_tokens"]
+    if not (count and analysis.summary["cpu_energy_estimate_j"] and analysis.watched_the_engine):
+        return None
+    joules = analysis.over(analysis.tokens.busy)["cpu_energy_estimate_j"]
+    return joules / count if joules else None
 
 
 def cards_table(analysis: Analysis) -> Table | None:
@@ -130,7 +186,8 @@ def cards_table(analysis: Analysis) -> Table | None:
                 figure("gpu_util_mean_pct", row["util_mean_pct"]),
             ]
         )
-    return Table.of(["Card", "VRAM in use", "Peak power", "Energy", "Mean use"], body)
+    keys = ("vram_need_bytes", "gpu_power_peak_w", "gpu_energy_j", "gpu_util_mean_pct")
+    return Table.of(["Card", *map(title_of, keys)], body)
 
 
 def _filled(template: str, shown: Mapping[str, str]) -> str:

@@ -129,6 +129,8 @@ class Plot:
     legend: bool = False
     swatches: dict[str, str] = field(default_factory=dict)
     """Extra legend entries, as colours by label."""
+    is_folded: bool = False
+    """Whether a card shows it only on demand, and the live chart not at all."""
 
 
 @dataclass

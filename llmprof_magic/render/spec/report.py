@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ from llmprof_magic.data.storage import Result
 from llmprof_magic.render.spec.icicle import Block
 from llmprof_magic.render.spec.listing import Listing
 from llmprof_magic.render.spec.memory import MemoryChart
-from llmprof_magic.render.spec.plots import PlotGrid
+from llmprof_magic.render.spec.plots import GREEN, PlotGrid
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,11 +22,24 @@ BEST = "★"
 MAX_FINDINGS = 3
 _MAX_ROWS = 32
 _MAX_NOTES = 12
+# A user's label is in curly quotes, and its backticks are only letters.
+_CODE = re.compile(r"“[^”]*”|(?<![^\s(])`(?P<code>[^`\s][^`]*)`(?![\w`])")
 
 
 def joined(*parts: str | None, by: str = " · ") -> str:
     """Join the parts that are not empty."""
     return by.join(filter(None, parts))
+
+
+def with_code(sentence: str) -> Iterator[tuple[str, bool]]:
+    """Yield a sentence in pieces, each with whether backticks marked it as code."""
+    reached = 0
+    for match in _CODE.finditer(sentence):
+        if code := match["code"]:
+            yield sentence[reached : match.start()], False
+            yield code, True
+            reached = match.end()
+    yield sentence[reached:], False
 
 
 class Tile(NamedTuple):
@@ -34,6 +48,11 @@ class Tile(NamedTuple):
     title: str
     value: str
     detail: str = ""
+
+    @property
+    def letters(self) -> float:
+        """Its width with its margin, in letters of its title. The value's are larger."""
+        return max(len(self.title), len(self.detail), 1.9 * len(self.value)) + 3
 
 
 class Verdict(NamedTuple):
@@ -79,13 +98,6 @@ class Table(NamedTuple):
         return cls(rows, words) if len(rows) > 1 else None
 
 
-class Unmeasured(NamedTuple):
-    """A line that names the readings that a run lacks. A click on it shows the reasons."""
-
-    summary: str
-    reasons: list[str]
-
-
 class Section(NamedTuple):
     """A part of a card with a heading of its own."""
 
@@ -94,6 +106,25 @@ class Section(NamedTuple):
     icicles: list[Block]
     tables: list[Table]
     note: str = ""
+
+
+@dataclass
+class Fold:
+    """A part of a card that a click on its title opens or closes."""
+
+    title: str
+    is_open: bool = False
+    tiles: list[Tile] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
+    memory: MemoryChart | None = None
+    listing: Listing | None = None
+    table: Table | None = None
+    sections: list[Section] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return self == Fold(self.title, self.is_open)
 
 
 @dataclass
@@ -108,6 +139,7 @@ class Card:
     verdict: Verdict | None = None
     headline: str = ""
     """What to conclude, in a sentence or two."""
+    headline_colour: str = GREEN
     tiles: list[Tile] = field(default_factory=list)
     table_above: Table | None = None
     findings: list[str] = field(default_factory=list)
@@ -115,13 +147,12 @@ class Card:
     """Python for the reader to paste."""
     memory: MemoryChart | None = None
     notes_above: list[str] = field(default_factory=list)
-    listing: Listing | None = None
     chart_in_words: list[str] = field(default_factory=list)
     """Lines that stand in for the chart in plain text."""
     table_below: Table | None = None
     sections: list[Section] = field(default_factory=list)
     notes_below: list[str] = field(default_factory=list)
-    unmeasured: Unmeasured | None = None
+    folds: list[Fold] = field(default_factory=list)
 
     def shortened(self) -> Card:
         """Return a copy with no more rows and notes than a notebook or a picture has room for."""
@@ -131,7 +162,8 @@ class Card:
             table = table._replace(rows=table.rows[: _MAX_ROWS + 1])
             above.append(f"The first {_MAX_ROWS} of {count} rows; .table has them all.")
         below = _first_notes(self.notes_below)
-        return replace(self, table_above=table, notes_above=above, notes_below=below)
+        folds = [replace(fold, notes=_first_notes(fold.notes)) for fold in self.folds]
+        return replace(self, table_above=table, notes_above=above, notes_below=below, folds=folds)
 
 
 def _first_notes(notes: list[str]) -> list[str]:
