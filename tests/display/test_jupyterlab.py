@@ -273,7 +273,7 @@ def test_on_busy_cores_the_live_chart_is_a_sketch_of_what_bokeh_draws_when_point
 
     chart = page.locator(CHART)
     sketched, keys = charts.pixels(chart), list(notebook.points())
-    sketch.hover()
+    chart.hover()
     sketch.wait_for(state="detached")
     assert list(notebook.points()) == keys
     until(lambda: abs(len(charts.pixels(chart)) - len(sketched)) < 10)
