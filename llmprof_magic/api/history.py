@@ -95,32 +95,44 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 class Recovered(list[Profile], Displayed):
-    """A list of profiles, of which the latest are shown as dated cards."""
+    """A list of profiles, oldest first. It is shown newest first, as an index and dated cards."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
     def _reports(self) -> list[RunReport]:
-        return [RunReport(profile._analysis, dated=True) for profile in self[-_MAX_CARDS:]]
+        kept = [each for each in reversed(self) if recovery.has_readings(recording_of(each))]
+        return [RunReport(profile._analysis, dated=True) for profile in kept[:_MAX_CARDS]]
 
     def _lines(self) -> list[str]:
-        return [
-            f"[{number}] {started(recording_of(profile))}  {profile.label}: {profile.status}"
-            for number, profile in enumerate(self)
-        ][-_MAX_LINES:]
+        if not self:
+            return ["There is nothing to recover: no journal of a run that died was found."]
+        lines = []
+        for number, profile in reversed([*enumerate(self)][-_MAX_LINES:]):
+            recording = recording_of(profile)
+            line = f"[{number}] {started(recording)}  {printable(profile.label, 120)}: "
+            line += profile.status
+            if not recovery.has_readings(recording):
+                line += ". Nothing was kept of it, as it ended before any reading was saved."
+            lines.append(line)
+        if self._reports() and not recovery.has_readings(recording_of(self[-1])):
+            lines.append("What follows was measured in earlier runs.")
+        return lines
 
     def __repr__(self) -> str:
         cards = [text_of(report.card()) for report in self._reports()]
-        lines = [printable(line, 200) for line in self._lines()]
-        return "\n\n".join(["\n".join(lines), *cards]) if self else "[]"
+        return "\n\n".join(["\n".join(self._lines()), *cards])
 
     def _bundle(self) -> Bundle:
-        if not self:
-            return {}, {}
-        index = html.render("index", lines=self._lines()) if len(self) > 1 else ""
-        return {"text/html": str(index) + html_of_cards(self._reports())}, {}
+        reports = self._reports()
+        is_one_card = len(self) == len(reports) == 1
+        index = "" if is_one_card else str(html.render("index", lines=self._lines()))
+        return {"text/html": index + (html_of_cards(reports) if reports else "")}, {}
 
 
 def recover() -> list[Profile]:
-    """Return the profiles of runs whose process died, oldest first. They are kept for a week."""
+    """Return the profiles of runs whose process died in the last week.
+
+    They are shown newest first. As in `history()`, the list itself ends with the newest.
+    """
     return Recovered(Profile(each) for path in recovery.orphans() for each in recovery.read(path))

@@ -28,7 +28,7 @@ from llmprof_magic.core.clock import Clock
 from llmprof_magic.core.patches import Function, Patches
 from llmprof_magic.core.script_imports import ScriptImports
 from llmprof_magic.core.threads import Flag
-from llmprof_magic.data.journal import NEW, WRITE_EVERY_S, Journal
+from llmprof_magic.data.journal import NEW, WRITE_EVERY_S, JournalWriter
 from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.options import SamplingOptions
 
@@ -52,7 +52,7 @@ class _Followed:
     def __init__(self, invited: Invitation) -> None:
         self._may_lag = False
         self._invited = invited
-        self._journal = Journal(invited.folder / f"{os.getpid()}-{uuid.uuid4().hex}{NEW}")
+        self._journal = JournalWriter(invited.folder / f"{os.getpid()}-{uuid.uuid4().hex}{NEW}")
         self._patches = Patches()
         self._ended = Flag()
         self._rank: int | None = None

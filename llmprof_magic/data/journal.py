@@ -26,7 +26,7 @@ from llmprof_magic.data import storage
 from llmprof_magic.data.open_calls import OpenCalls
 from llmprof_magic.data.recording import Snapshot
 
-_FIRST_WRITE_S = 1.0
+_FIRST_READINGS_S = 1.0
 WRITE_EVERY_S = 1.75  # So that a crash loses at most 2 s.
 NEW = ".journal"
 SEEN = ".recovered"
@@ -94,26 +94,20 @@ class _Part:
         return line + b"\n"
 
 
-class Journal:
-    """One journal file, made at the first `write`. Whoever makes a journal closes it."""
+class JournalWriter:
+    """Appends the lines of a run to a file, which it never keeps open and never removes.
 
-    def __init__(self, path: Path | None = None) -> None:
-        """By default it is a new file in the cache folder, where `recover` looks.
+    That suits a followed child, which may close every descriptor and reuse the numbers.
+    """
 
-        With a `path` it is a followed child's. That is never kept open, since a child may close
-        every descriptor and reuse the numbers, and it is the parent that removes it.
-        """
-        self.path = path or folder() / f"{round(Clock.unix() * 1e9)}-{uuid.uuid4().hex}{NEW}"
-        self._is_in_cache = path is None
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.position: dict[str, int] = {}
         """What each line of the latest part says of its place."""
-        self._due = Clock.monotonic() + _FIRST_WRITE_S
+        self._due = Clock.monotonic() + _FIRST_READINGS_S
         self._parts: list[_Part] = []
         self._count = self._result = 0
-        self._file: IO[bytes] | None = None
         self._closed = False
-        self._pid = os.getpid()
-        self._changes = Changes()
         self._writing = threading.Lock()
 
     def add_part(self, snapshot: Callable[[], Snapshot], *, warmup: bool) -> None:
@@ -123,8 +117,6 @@ class Journal:
         self.position = {"result": self._result, "part": self._count, "warm": warmup}
         self._parts.append(_Part(snapshot, self.position))
         self._count += 1
-        if self._result and not self._parts[1:]:  # Or a crash now would mark the last as crashed.
-            self._write_at_once()
 
     def end_result(self, *, interrupted: bool = False) -> None:
         """Say that the parts so far make a whole result, and write it at once."""
@@ -132,14 +124,11 @@ class Journal:
             part.end()
         if self._parts:
             ending = {"result": self._result, "ended": "interrupted" if interrupted else "finished"}
-            self._write_at_once(_ENCODER.encode(ending) + b"\n")
+            try:
+                self.write(_ENCODER.encode(ending) + b"\n")
+            except Exception as error:
+                faults.report("Writing the journal", error)
         self._result += 1
-
-    def _write_at_once(self, last_line: bytes = b"") -> None:
-        try:
-            self.write(last_line)
-        except Exception as error:
-            faults.report("Writing the journal", error)
 
     def due_in_s(self) -> float:
         return max(self._due - Clock.monotonic(), 0.0)
@@ -167,26 +156,40 @@ class Journal:
         return self.due_in_s()
 
     def _append(self, line: bytes) -> None:
-        with contextlib.ExitStack() as stack:
-            file = (
-                self._opened()
-                if self._is_in_cache
-                else stack.enter_context(self.path.open("ab", 0))
-            )
-            length = file.write(line)
-        if length != len(line):
-            raise OSError("the disk is full")
+        with self.path.open("ab", 0) as file:
+            _write_whole(file, line)
 
-    def _opened(self) -> IO[bytes]:
+    def close(self) -> None:
+        self._closed = True
+
+
+class Journal(JournalWriter):
+    """A new file in the cache folder, where `recover` looks. Whoever makes one closes it."""
+
+    def __init__(self) -> None:
+        super().__init__(folder() / f"{round(Clock.unix() * 1e9)}-{uuid.uuid4().hex}{NEW}")
+        self._file: IO[bytes] | None = None
+        self._pid = os.getpid()
+        self._changes = Changes()
+
+    def add_part(self, snapshot: Callable[[], Snapshot], *, warmup: bool) -> None:
+        """A result's first line is written at once, so that even an early crash leaves a trace."""
+        is_first = self.position.get("result") != self._result
+        super().add_part(snapshot, warmup=warmup)
+        if is_first:
+            with contextlib.suppress(Exception):  # The next write tries again, and reports it.
+                self.write()
+
+    def _append(self, line: bytes) -> None:
         if self._file is None:
             own_files.add(self.path.name)
             self._file = create(self.path)
             self._changes.push(self._file.close)
-        return self._file
+        _write_whole(self._file, line)
 
     def close(self) -> None:
         """Remove the file. If a write is hanging, that write removes it when it returns."""
-        self._closed = True
+        super().close()
         if os.getpid() != self._pid or not self._writing.acquire(blocking=False):
             return
         try:
@@ -197,9 +200,14 @@ class Journal:
                 for step in (self.path.unlink, self._changes.undo, self.path.unlink):
                     with contextlib.suppress(OSError):
                         step()
-                own_files.discard(self.path.name)
+            own_files.discard(self.path.name)
         finally:
             self._writing.release()
+
+
+def _write_whole(file: IO[bytes], line: bytes) -> None:
+    if file.write(line) != len(line):
+        raise OSError("the disk is full")
 
 
 def create(path: Path) -> IO[bytes]:

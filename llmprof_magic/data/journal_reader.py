@@ -91,7 +91,9 @@ def _part_of(recording: Recording, entry: dict[str, Any]) -> Part:
 def _add_late_sample(recording: Recording, sample: LateSample) -> None:
     # With no reading from the start, a high-water mark may be that of earlier work.
     columns = {name: () for name in sample.values if recording.kind_of(name) != "mark"}
-    track = recording.tracks.setdefault(sample.track, Track(sample.interval_s, (), columns))
+    if not len(recording.tracks.get(sample.track, ())):
+        recording.tracks[sample.track] = Track(sample.interval_s, (), columns)
+    track = recording.tracks[sample.track]
     if sample.add_to(track) and sample.t_s > recording.wall_s:
         recording.wall_s = sample.t_s
         recording.counters = replace(recording.counters, cpu_s=None)  # It covers less time.

@@ -13,37 +13,24 @@ from llmprof_magic.data.merge import merge_blocks
 from llmprof_magic.data.recording import Recording
 
 _EXPIRY_S = 7 * 24 * 3600
-_HELPER_EXIT_CHECKS = 10
 HOW_TO_RECOVER = "import llmprof_magic; llmprof_magic.recover()"
+_CRASHED = "Its process died. The last second or two are missing, so peaks may be low."
+_NOTHING_KEPT = "Nothing was kept of this run: its process died before any reading was saved."
 
 
 def orphans(*, unseen_only: bool = False) -> Iterator[Path]:
     """Yield the journals whose writers have died, oldest first, and remove expired ones."""
     with contextlib.suppress(OSError):
         for path in folder().glob(f"*{late_samples.LATE}"):
-            _make_journal_of(path)
+            _is_orphan(path)
         for path in sorted(folder().iterdir()):
             theirs = path.suffix in (NEW, SEEN) and path.name not in own_files
             if theirs and _is_orphan(path) and (path.suffix == NEW or not unseen_only):
                 yield path
 
 
-def _make_journal_of(late: Path) -> None:
-    """If a process died before it wrote a journal, the helper's samples are all that is left."""
-    journal = late.with_name(late.name.partition(".")[0] + NEW)
-    if journal.exists() or journal.with_suffix(SEEN).exists():
-        _is_orphan(late)  # This removes it once it has expired.
-        return
-    for _ in range(_HELPER_EXIT_CHECKS):  # The helper exits a moment after that process.
-        if _is_orphan(late):
-            with contextlib.suppress(OSError):
-                late.rename(journal)
-        if not late.exists():
-            return
-        Clock.sleep(0.01)
-
-
 def _is_orphan(path: Path) -> bool:
+    """Return whether its writer has died. One that has expired is removed, and does not count."""
     try:
         status = path.stat()
         if not path.is_file():
@@ -79,6 +66,10 @@ def read(path: Path) -> list[Recording]:
         elif number not in endings and number == max(recordings):
             recording.status = "crashed"
             recording.calls.sort(key=lambda call: call.start_s)
-            message = "Its process died. The last second or two are missing, so peaks may be low."
-            recording.note("crashed", message)
+            recording.note("crashed", _CRASHED if has_readings(recording) else _NOTHING_KEPT)
     return list(recordings.values())
+
+
+def has_readings(recording: Recording) -> bool:
+    """Return whether a run got further than the line that its journal begins with."""
+    return any(each.wall_s for each in (recording, recording.warmup) if each)

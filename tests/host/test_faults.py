@@ -31,7 +31,7 @@ PLACES = {
 @pytest.fixture(params=PLACES)
 def cell(request, monkeypatch):
     """A profiled block that meets a fault in one place, and says that it ran to its end."""
-    monkeypatch.setattr(journal, "_FIRST_WRITE_S", 0.05)
+    monkeypatch.setattr(journal, "_FIRST_READINGS_S", 0.05)
     owner, name = PLACES[request.param]
     if owner is Collector:
         faulty = type("Faulty", (Collector,), {"title": "A tracer", name: planted_fault})

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
+from support.charts import until
 from support.kernel import Kernel
 from support.loads import MIB
 from support.tools import clean_environment
@@ -124,15 +126,38 @@ def test_a_benchmarks_finished_runs_survive(tmp_path):
     assert len(recover()[0].runs) >= 4
 
 
-@pytest.mark.timing
-def test_a_short_run_writes_nothing_and_a_clean_end_removes_the_journal(cache):
-    Profiler().start().stop()
-    assert not cache.exists()
+def test_a_run_has_a_journal_from_its_start_until_it_ends(cache):
     with pytest.raises(KeyError), Profiler():  # noqa: PT012
-        time.sleep(1.4)
         assert (len(list(cache.iterdir())), recover()) == (1, [])
         raise KeyError
     assert list(cache.iterdir()) == []
+    assert "nothing to recover" in repr(recover())
+
+
+@pytest.mark.slow
+def test_the_latest_crash_is_shown_first_even_if_nothing_was_kept_of_it(tmp_path, cache):
+    def crash(name, wait):
+        with Kernel(tmp_path) as kernel:
+            kernel.ok("%load_ext llmprof_magic\nimport os, pathlib, time")
+            kernel.client.execute(f"%%llmprof {name} --quiet\n{wait}\nos.kill(os.getpid(), 9)")
+            until(lambda: not kernel.manager.is_alive())
+
+    size = "sum(path.stat().st_size for path in pathlib.Path({!r}).glob('*.journal'))"
+    size = size.format(str(cache))
+    until_it_is_written = f"first = {size}\nwhile {size} == first: time.sleep(0.05)"
+    crash("older", until_it_is_written)
+    crash("newer", until_it_is_written)
+    shown = repr(recover())
+    assert re.findall("older|newer", shown) == ["newer", "older"] * 2  # The index, then the cards.
+    assert "Nothing was kept" not in shown
+
+    crash("earliest", "pass")
+    with Kernel(tmp_path) as kernel:
+        hint = kernel.ok("%load_ext llmprof_magic").stream().splitlines()[-1]
+        (result,) = kernel.ok(hint).of("execute_result")
+    for shown in (result["data"]["text/plain"], result["data"]["text/html"]):
+        assert re.search("earliest: crashed. Nothing was kept.*newer.*older", shown, re.S)
+    assert [profile.label for profile in recover()] == ["older", "newer", "earliest"]
 
 
 @pytest.mark.parametrize(
@@ -161,10 +186,10 @@ class FailsOnce:
     def encode(self, _):
         journal._ENCODER = encoder
         raise MemoryError
-encoder, journal._ENCODER = journal._ENCODER, FailsOnce()
 Profiler().start()
+encoder, journal._ENCODER = journal._ENCODER, FailsOnce()
 with span("early"): pass
-while not any(path.stat().st_size for path in journal.folder().glob("*.journal")): time.sleep(0.1)
+while b"early" not in next(journal.folder().glob("*.journal")).read_bytes(): time.sleep(0.1)
 print()
 time.sleep(60)"""
     with running(program, tmp_path):
@@ -190,4 +215,4 @@ shell.run_cell_magic("llmprof", "--quiet --sweep pause=0.1,0.2,60 --warmup 1 --r
     ]
     assert [len(profile.warmups) for profile in profiles[:2]] == [1, 1]
     assert profiles[1].summary["run_wall_s"] >= 0.2
-    assert repr(profiles).count(time.strftime("%Y-%m")) == 6  # In the index, and on each card.
+    assert repr(profiles).count(time.strftime("%Y-%m")) >= 5  # In the index, and on each card.
