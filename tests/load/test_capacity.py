@@ -85,10 +85,23 @@ def test_each_server_of_a_sweep_has_a_capacity_and_a_failing_one_wins_nothing(tm
     assert list(result.table.verdict[:2]) == ["failed"] * 2
     card = report_of(result).card()
     assert "server=broken: failed" in card.headline
-    starred = [row[0].text for row in card.table_above.rows if row[-1].best]
+    starred = [row[0].text for row in card.table_above.rows if row[2].best]
     assert [label.split(", ")[-1] for label in starred] == ["2/s", "20/s"]
     assert "repeat" not in repr(result)
     assert "<img src=x" not in result.save(tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("ending", "verdict"), [("interrupted", "inconclusive"), ("error", "failed")]
+)
+def test_an_interrupted_load_with_no_answer_has_failed_only_if_its_requests_did(ending, verdict):
+    stopped = loaded_recording(20, latency_s=0.3)
+    stopped.status, stopped.calls = "interrupted", []
+    for execution in stopped.executions:
+        execution.status = ending
+    result = compare(Profile(loaded_recording(2, latency_s=0.3)), Profile(stopped))
+    assert list(result.table.verdict) == ["baseline", verdict]
+    assert ("failed" in repr(result)) == (verdict == "failed")
 
 
 def test_servers_under_one_load_are_ranked_and_still_have_a_capacity_each():

@@ -83,11 +83,6 @@ class Capacities:
         point = self.leader.highest_passed if self.leader.slo else self.leader.knee
         return point.entry if point else None
 
-    def verdict(self, entry: RowAnalysis) -> str | None:
-        accounts = entry.analysis.accounts
-        ran_to_its_end = entry.recording.status == "ok"
-        return "failed" if ran_to_its_end and accounts and not accounts.answered else None
-
     def is_a_capacity(self, point: LoadPoint) -> bool:
         return any(point is curve.highest_passed for curve in self.curves.values())
 

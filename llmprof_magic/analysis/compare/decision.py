@@ -79,8 +79,6 @@ class Decision:
         return self.choose(ranked)
 
     def verdict(self, entry: RowAnalysis) -> Verdict:
-        if self._loads and (word := self._loads.verdict(entry)):
-            return Verdict(word)
         if not entry.measured:  # Its status says why. Programs and saved tables rely on this word.
             return Verdict("inconclusive")
         if entry.failed:

@@ -42,7 +42,10 @@ class RowAnalysis:
         self.label = row.label
         self.recording = recording = row.recording
         self.analysis = Analysis(recording)
-        stopped = recording.status == "interrupted" and bool(recording.runs or recording.executions)
+        # An interrupted load has figures once a request has been answered, or has failed.
+        accounts = self.analysis.accounts
+        has_outcome = accounts.metrics["failed_pct"] is not None if accounts else recording.runs
+        stopped = recording.status == "interrupted" and bool(has_outcome)
         self.measured = bool(self.analysis.runs) and (recording.status == "ok" or stopped)
 
     @cached_property

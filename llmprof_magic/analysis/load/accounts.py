@@ -1,11 +1,11 @@
 """What became of each request that was due under a load."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, get_args
 
 from llmprof_magic.analysis.load.requests import LoadedTokens
-from llmprof_magic.analysis.load.slo import misses_a_limit
+from llmprof_magic.analysis.load.slo import Attainment
 from llmprof_magic.analysis.metrics.tokens import TimedRequest
 from llmprof_magic.data.inference import BODY
 from llmprof_magic.data.load import Execution
@@ -28,7 +28,7 @@ _OUTCOME_OF: dict[_Cause, Outcome] = {
 _EXPLANATIONS: dict[_Cause, tuple[str, str]] = {
     "timed out": (
         "timed_out",
-        "timed out, so the percentiles that fall among them are unknown. Raise --drain to wait "
+        "timed out, so the percentiles that fall among them are unknown. Raise `--drain` to wait "
         "longer.",
     ),
     "not started": ("requests_unsent", "were still waiting to be sent when the load ended."),
@@ -61,7 +61,7 @@ def outcome_key(outcome: Outcome) -> str:
 class Accounts:
     """Each execution has exactly one outcome. A late one was answered, but missed a limit."""
 
-    def __init__(self, tokens: LoadedTokens, slo: Mapping[str, float]) -> None:
+    def __init__(self, tokens: LoadedTokens, attainment: Attainment) -> None:
         self.due = len(tokens.executions)
         self.counts: Counter[Outcome] = Counter()
         self._causes: Counter[_Cause] = Counter()
@@ -69,14 +69,15 @@ class Accounts:
         self.late_by_delay = 0
         """How many late requests would have met the limits, had they been sent on time."""
         is_doubtful = tokens.hides_requests and not tokens.bodies_waited_for_strays
-        for execution, rows in zip(tokens.executions, tokens.by_execution, strict=True):
+        judged = zip(tokens.executions, tokens.by_execution, attainment.verdicts, strict=True)
+        for execution, rows, met in judged:
             cause = _cause(execution, rows)
             if cause is None and is_doubtful and rows[0].call.engine == BODY:
                 cause = "unmatched"
             if cause is None:
-                is_late = misses_a_limit(rows, slo)
-                self.counts["late" if is_late else "served"] += 1
-                self.late_by_delay += is_late and not misses_a_limit(rows, _eased(slo, execution))
+                self.counts["served" if met else "late"] += 1
+                if not met and attainment.would_meet_if_sent_on_time(rows, execution.delay_s or 0):
+                    self.late_by_delay += 1
                 continue
             self._causes[cause] += 1
             self.counts[_OUTCOME_OF.get(cause, "unfinished")] += 1
@@ -117,12 +118,6 @@ class Accounts:
             return Note("requests_failed", f"{share} failed: {kinds}.")
         code, text = _EXPLANATIONS[cause]
         return Note(code, f"{share} {text}")
-
-
-def _eased(slo: Mapping[str, float], execution: Execution) -> dict[str, float]:
-    """Return the limits, extended by the time that an execution waited to be sent."""
-    delay_s = execution.delay_s or 0
-    return {key: limit if key == "tpot_s" else limit + delay_s for key, limit in slo.items()}
 
 
 def _cause(execution: Execution, rows: Sequence[TimedRequest]) -> _Cause | None:

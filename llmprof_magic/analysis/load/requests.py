@@ -123,8 +123,8 @@ class LoadedTokens(Tokens):
             yield Note(
                 "requests_stray",
                 f"{counted(count, 'request')} came from threads that the body started or passed "
-                f"its work to, {timing}. To time each from its own scheduled start, run it with "
-                "contextvars.copy_context().run, or in a ThreadPoolExecutor.",
+                f"its work to, {timing}. To time each from its own scheduled start, run it in a "
+                "ThreadPoolExecutor, or in a copy of the body's context (see contextvars).",
             )
 
     @property

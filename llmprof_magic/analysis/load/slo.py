@@ -22,7 +22,7 @@ def limits_in_words(slo: Mapping[str, float]) -> str:
     return listed([f"{SLO_KEYS[key]} ≤ {show(key, limit)}" for key, limit in slo.items()])
 
 
-def misses_a_limit(rows: Sequence[TimedRequest], slo: Mapping[str, float]) -> bool:
+def _misses_a_limit(rows: Sequence[TimedRequest], slo: Mapping[str, float]) -> bool:
     """Return whether any of the requests has taken longer than a limit, so far."""
     for row in rows if slo else ():
         so_far_s = row.latency_s or (row.execution or row.call).duration_s
@@ -42,38 +42,40 @@ class Attainment:
         groups = [[row] for row in tokens.requests] if slo else []
         self._is_hidden = False
         """Whether the limits are about requests that cannot be matched with a load's executions."""
-        if isinstance(tokens, LoadedTokens) and slo:
+        if isinstance(tokens, LoadedTokens):
             groups = tokens.by_execution
-            self._is_hidden = tokens.hides_requests and not (
+            self._is_hidden = bool(slo and tokens.hides_requests) and not (
                 set(slo) == {"latency_s"} and tokens.bodies_waited_for_strays
             )
         self._finished = tokens.finished if slo else []
-        self._met = [met for rows in groups if (met := self._judge(rows)) is not None]
-        self.unmeasured = [
+        self._unmeasured = [
             key
             for key in slo
             if self._finished and all(getattr(row, key) is None for row in self._finished)
         ]
         """The keys that have a limit, but were measured for no request."""
+        unknown = ("ttft_s", "tpot_s") if self._is_hidden else self._unmeasured
+        self._checked = {key: limit for key, limit in slo.items() if key not in unknown}
+        self.verdicts = [self._judge(rows) for rows in groups]
+        """For each execution of a load, or else each request, whether it met the limits."""
+        self._met = [met for met in self.verdicts if met is not None] if slo else []
 
     def _judge(self, rows: Sequence[TimedRequest]) -> bool | None:
         """Return whether they met the limits, or None if they were cut short before missing one."""
         unanswered = {row.status for row in rows} - {"ok"}
-        if unanswered.difference(_CUT_SHORT) or misses_a_limit(rows, self._slo):
+        if unanswered.difference(_CUT_SHORT) or _misses_a_limit(rows, self._checked):
             return False
         if unanswered and (execution := rows[0].execution) and execution.status == "ok":
             return False  # Nothing cut it short: the body returned without its answer.
         return not unanswered or None
 
-    @property
-    def checked_limits(self) -> Mapping[str, float]:
-        """The limits that each execution of a load can be held against."""
-        unknown = ("ttft_s", "tpot_s") if self._is_hidden else self.unmeasured
-        return {key: limit for key, limit in self._slo.items() if key not in unknown}
+    def would_meet_if_sent_on_time(self, rows: Sequence[TimedRequest], delay_s: float) -> bool:
+        eased = {key: limit + delay_s * (key != "tpot_s") for key, limit in self._checked.items()}
+        return not _misses_a_limit(rows, eased)
 
     @property
     def metrics(self) -> Metrics:
-        if not self._met or self.unmeasured or self._is_hidden:
+        if not self._met or self._unmeasured or self._is_hidden:
             return {}
         low, high = _interval(self._met)
         return {
@@ -84,8 +86,8 @@ class Attainment:
         }
 
     def caveats(self) -> Iterator[Note]:
-        if self.unmeasured:
-            names = listed([SLO_KEYS[key] for key in self.unmeasured], "or")
+        if self._unmeasured:
+            names = listed([SLO_KEYS[key] for key in self._unmeasured], "or")
             yield Note(
                 "no_slo_met_pct",
                 f"The limits cannot be checked: no request has a {names}. That needs a stream of "

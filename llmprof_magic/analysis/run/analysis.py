@@ -80,7 +80,7 @@ class Analysis:
         )
         self.attainment = Attainment(self.tokens, recording.slo)
         self.accounts = (
-            Accounts(self.tokens, self.attainment.checked_limits)
+            Accounts(self.tokens, self.attainment)
             if isinstance(self.tokens, LoadedTokens)
             else None
         )
