@@ -22,7 +22,11 @@ class RegressionError(LLMProfError, AssertionError):
 
 def describe(error: BaseException) -> str:
     """Put an exception on one line, for a note."""
-    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")[:200]
+    try:
+        message = str(error)
+    except Exception:  # The user's class may have a broken `__str__`.
+        message = ""
+    return " ".join(f"{type(error).__name__}: {message}".split()).rstrip(":.")[:200]
 
 
 def exit_status(error: BaseException | None) -> Literal["ok", "interrupted", "error"]:

@@ -206,4 +206,5 @@ def _rows_of(given: object) -> list[Row]:
 
 
 def report_of(result: Result) -> Report:
-    return result._report()
+    """Return the report that is shown when a run ends."""
+    return result._shown_report()

@@ -1,5 +1,7 @@
 """Descriptions of a model, of its cache, and of a device's speed. Part of the saved format."""
 
+import contextlib
+import json
 import re
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
@@ -53,6 +55,13 @@ class Model:
     def is_split(self) -> bool:
         """Whether it is spread over several devices."""
         return "," in (self.device or "")
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether it generates, and its name is the hub id or the folder that it came from."""
+        with contextlib.suppress(ValueError, AttributeError, RecursionError):
+            return bool(json.loads(self.config or "{}").get("_name_or_path") == self.name)
+        return False
 
     @property
     def cuda_devices(self) -> list[str]:

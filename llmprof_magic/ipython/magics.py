@@ -1,6 +1,7 @@
 """The magics, and installing them in a shell."""
 
 import functools
+import sys
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -30,6 +31,7 @@ from llmprof_magic.ipython.repeats import Repeats
 from llmprof_magic.ipython.rewrite import TextRewriter, TreeRewriter
 from llmprof_magic.options import Parser
 
+_PACKAGE = "llmprof_magic"
 _OTHER_MAGICS = ("auto", "compare", "doctor", "estimate", "history", "memory")
 MANUAL = f"""\
 Profile tokens, VRAM, power, GPU use, CPU and RAM while code runs, with a live chart.
@@ -67,25 +69,32 @@ The result:
 .environment                hardware and versions
 .memory, .findings          where the memory went; likely causes of slowness
 .explain()                  what bounds the speed, on a roofline
-.forecast(batch, prompt, new)  the memory of another batch, and whether it fits
+.forecast(8, 512, 128)      whether 8 prompts of 512 tokens, with 128 new ones, would fit
 .replay()                   a slider through the run, token by token
 .plot()                     the chart as a Bokeh layout
 .show_tokens()              the generated text, coloured by latency
-.save(path)                 read a .json back with llmprof_magic.load(path)
+.save("run.json")           llmprof_magic.load reads a .json back
 
 A sweep, or %llmprof_compare NAME NAME..., gives a Comparison with a .table, a
-.best row and .check(). llmprof_magic.tune(model) searches for a faster set-up, and
-llmprof_magic.load_test(fn, slo=...) for the most requests a second.
+.best row and .check().
+
 transformers, hand-written loops, llama.cpp, CTranslate2, ONNX Runtime, vLLM and the
-openai, anthropic and ollama clients need no changes. For another engine, loop
-over llmprof_magic.stream(tokens); for a plain module, use llmprof_magic.watch.
-Name an interval of the timeline with `with llmprof_magic.span("name"):`.
-%llmprof_estimate MODEL --gpu T4 says whether a model will fit, before its download.
-%llmprof_memory says what holds the memory, %llmprof_auto on profiles every cell,
-and %llmprof_history draws the runs so far.
-llmprof_magic.history() has the last 100 results, and %llmprof_doctor says
-which sensors work here (--verify checks them). After a kernel dies or is restarted:
-{recovery.HOW_TO_RECOVER}
+openai, anthropic and ollama clients need no changes. %load_ext also gives you the
+name llmprof_magic; for the help of one of its functions, type llmprof_magic.tune?
+
+llmprof_magic.stream        counts the tokens of any other engine
+llmprof_magic.watch         times the forward passes of a plain torch module
+llmprof_magic.span          names an interval of the timeline, in a with statement
+llmprof_magic.tune          searches for a faster set-up of a model
+llmprof_magic.load_test     finds the most requests a second that a server can take
+llmprof_magic.history()     the last 100 results
+llmprof_magic.recover()     what was measured before a kernel died or was restarted
+%llmprof_memory             says what holds the memory
+%llmprof_estimate gpt2 --gpu T4   says whether a model will fit, before its download
+%llmprof_auto on            profiles every cell
+%llmprof_history            draws the runs so far
+%llmprof_doctor             says which sensors work here; --verify checks them
+
 A run resets torch's and the system's peak-memory counters as it starts,
 unless --no-reset-peaks is given.
 """
@@ -144,7 +153,7 @@ class LLMProfMagics:
         known = {**self._shell.user_ns, **(local_ns or {})}
         results = {k: v for k, v in known.items() if issubclass(type(v), Profile | Comparison)}
         with as_usage_errors():
-            given = parser.parse_intermixed_args(line.partition("#")[0].replace(",", " ").split())
+            given = parser.parse_intermixed_args(words_of(line.replace(",", " ")))
             for name in given.names:
                 if name not in results:
                     raise OptionError(f"{name} is not the name of a result.")
@@ -165,7 +174,7 @@ class LLMProfMagics:
         parser = Parser(add_help=False)
         doctor.DoctorOptions.add_flags(parser)
         with as_usage_errors():
-            given = parser.parse_args(line.partition("#")[0].split())
+            given = parser.parse_args(words_of(line))
             doctor.examine(doctor.DoctorOptions.pick(vars(given)))
 
     def estimate(self, line: str) -> Any:
@@ -202,7 +211,7 @@ class LLMProfMagics:
         parser = Parser(add_help=False)
         parser.add_argument("--release", action="store_true")
         with as_usage_errors():
-            given = parser.parse_args(line.partition("#")[0].split())
+            given = parser.parse_args(words_of(line))
             return release() if given.release else holders(self._shell.user_ns)
 
     def auto(self, line: str) -> None:
@@ -213,7 +222,7 @@ class LLMProfMagics:
         parser = Parser(add_help=False)
         parser.add_argument("state", choices=("on", "off"), nargs="?")
         with as_usage_errors():
-            state = parser.parse_args(line.partition("#")[0].split()).state
+            state = parser.parse_args(words_of(line)).state
         if state:
             self.profiler.switch(on=state == "on")
         print(f"Profiling every cell is {'on' if self.profiler.is_on else 'off'}.")
@@ -226,7 +235,7 @@ class LLMProfMagics:
         parser = Parser(add_help=False)
         parser.add_argument("--days", type=float)
         with as_usage_errors():
-            return History(history(days=parser.parse_args(line.partition("#")[0].split()).days))
+            return History(history(days=parser.parse_args(words_of(line)).days))
 
     cell.__doc__ = line.__doc__ = MANUAL
 
@@ -241,9 +250,10 @@ def install(shell: Any) -> None:
     # First, so that other transformers see the body once, as they would in a plain cell.
     shell.input_transformers_post.insert(0, TextRewriter(shell))
     shell.ast_transformers.append(TreeRewriter(shell))
+    _bind_the_package(shell)
     if left := len(list(recovery.orphans(unseen_only=True))):
         runs = counted(left, "profiled run")
-        print(f"A process ended during {runs}. To see what was measured, run:")
+        print(f"A process ended during {runs}. To see what was kept, run:")
         print(recovery.HOW_TO_RECOVER)
     uninterrupted(helper.start)
     if notebook_shell():
@@ -255,7 +265,18 @@ def install(shell: Any) -> None:
             faults.report("Preparing", error)
 
 
+def _bind_the_package(shell: Any) -> None:
+    """Let hints name `llmprof_magic`, now and after a `%reset`, unless the user has that name."""
+    # It is built from C functions, since IPython would swallow an interrupt in a hook of Python.
+    bind = functools.partial(shell.user_ns.setdefault, _PACKAGE, sys.modules[_PACKAGE])
+    shell.events.register("pre_execute", bind)
+    bind()
+
+
 def uninstall(shell: Any) -> None:
+    for hook in list(shell.events.callbacks["pre_execute"]):
+        if isinstance(hook, functools.partial) and hook.args[:1] == (_PACKAGE,):
+            shell.events.unregister("pre_execute", hook)
     for hooks in (shell.input_transformers_post, shell.ast_transformers):
         hooks[:] = [h for h in hooks if type(h).__module__ != TextRewriter.__module__]
     if auto := shell.magics_manager.magics["line"].get("llmprof_auto"):

@@ -25,7 +25,7 @@ class Repeats:
         self._shell = shell
         self._options = options
         self._code = code
-        self._driver = sweep.driver_of(shell, options, "Sweep")
+        self._driver = sweep.driver_of(shell, options, "Sweep", code.program)
         self._journal = self._driver.new_journal()
         self._namespace: dict[str, Any] = shell.user_ns if local_ns is None else local_ns
         self.value: Any = None

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llmprof_magic.bench.driver import SweepDriver
+from llmprof_magic.collect.program import Program
 from llmprof_magic.data.recording import Value
 from llmprof_magic.errors import OptionError, describe
 from llmprof_magic.ipython.execute import store
@@ -93,7 +94,9 @@ def _axis(sweep: str, namespace: dict[str, Any]) -> list[Setting]:
     return settings
 
 
-def driver_of(shell: Any, options: MagicOptions, default_label: str) -> SweepDriver:
+def driver_of(
+    shell: Any, options: MagicOptions, default_label: str, program: Program | None = None
+) -> SweepDriver:
     """Return a driver that shows and stores its result as the magic's options ask."""
     cell = options.cell
     live = cell.live and not cell.quiet
@@ -103,5 +106,5 @@ def driver_of(shell: Any, options: MagicOptions, default_label: str) -> SweepDri
         progress=live,
         live=live,
         card=not cell.quiet,
-        store=functools.partial(store, shell, options),
+        store=functools.partial(store, shell, options, program=program),
     )

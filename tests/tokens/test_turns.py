@@ -43,13 +43,13 @@ def test_a_chat_has_its_repeated_tokens_their_time_and_the_gaps(fake_clock, tmp_
     message = findings(profile)["repeated_prefill"]
     assert "144 of 224 prompt tokens (64%)" in message
     assert float(re.search(r"about ([\d.]+) s", message)[1]) == pytest.approx(1.44, abs=0.03)
-    assert "Computed again" in repr(profile)
+    assert "Tokens computed again" in repr(profile)
 
 
 def test_the_advised_cache_gives_the_same_answers_and_ends_the_finding():
     model = tiny("llama")
     before, plain = profiled(chat, model)
-    (argument,) = re.findall(r"pass (\w+)=cache", findings(before)["repeated_prefill"])
+    (argument,) = re.findall(r"pass `(\w+)=kv_cache", findings(before)["repeated_prefill"])
     with Profiler() as profiler:
         answers = chat(model, **{argument: transformers.DynamicCache()})
     assert torch.equal(answers, plain)
@@ -82,7 +82,7 @@ def test_questions_after_one_system_prompt_repeat_it_but_are_no_conversation():
             batch["input_ids"][0, 100] = 2 + question
             model.generate(**batch, max_new_tokens=2)
     assert list(profiler.result.requests.repeated_tokens) == [0, 100, 100, 100]
-    assert "Computed again" not in repr(profiler.result)
+    assert "Tokens computed again" not in repr(profiler.result)
 
 
 def test_a_chat_whose_history_drops_the_reasoning_still_has_its_turns():
@@ -90,7 +90,7 @@ def test_a_chat_whose_history_drops_the_reasoning_still_has_its_turns():
     with Profiler() as profiler:
         for turn in range(4):
             model.generate(**prompts(40 + 5 * turn), min_new_tokens=30, max_new_tokens=30)
-    assert "Computed again" in repr(profiler.result)
+    assert "Tokens computed again" in repr(profiler.result)
 
 
 def test_padding_is_no_part_of_a_repeated_prompt():

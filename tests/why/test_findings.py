@@ -6,7 +6,16 @@ import pytest
 import torch
 import transformers
 from support.loads import GIB
-from support.models import DISTILGPT2, delayed, ending_after, pretrained, profiled, prompts, tiny
+from support.models import (
+    DISTILGPT2,
+    delayed,
+    ending_after,
+    on_each_pass,
+    pretrained,
+    profiled,
+    prompts,
+    tiny,
+)
 
 from llmprof_magic import Profiler, benchmark
 from llmprof_magic.collect.system.limits import find_limits
@@ -133,3 +142,16 @@ def test_a_card_shows_three_at_most(sim):
     profile, _ = profiled(careless)
     assert len(profile.findings) == 5
     assert repr(profile).count("Try ") == 3
+
+
+@pytest.mark.usefixtures("fake_clock")
+@pytest.mark.parametrize(
+    ("cold_s", "ranked"), [(0.1, ["no_kv_cache", "cold_start"]), (9, ["cold_start", "no_kv_cache"])]
+)
+def test_the_finding_that_costs_the_most_time_comes_first(cold_s, ranked):
+    delays_s = iter([cold_s])
+    model = on_each_pass(tiny(), lambda _: time.sleep(next(delays_s, 0.01)))
+    profile, _ = profiled(
+        lambda: [model.generate(**prompts(5), max_new_tokens=20, use_cache=False) for _ in "abc"]
+    )
+    assert codes(profile) == ranked

@@ -87,7 +87,7 @@ def _counts(rows: Sequence[RowAnalysis]) -> Iterator[Note]:
             if (count := entry.metrics[key]) and (among := entry.metrics[per])
         ]
         if means and max(means) > 1.001 * min(means):
-            parts.append(f"{round(min(means), 1):,g} to {round(max(means), 1):,g} {name}")
+            parts.append(f"{round(min(means), 1):,.12g} to {round(max(means), 1):,.12g} {name}")
     if any(c.in_chunks for e in rows for c in e.recording.calls):
         yield Note(
             "counted_in_chunks", "Some rows count chunks, which may hold more than one token."
@@ -146,16 +146,16 @@ def _quality(analysis: ComparisonAnalysis) -> Iterator[Note]:
 
 def _own_notes(analysis: ComparisonAnalysis) -> Iterator[Note]:
     """Yield each kind of note that the rows have once, with the text of the first such row."""
-    by_code: dict[str, dict[str, str]] = {}
+    by_kind: dict[tuple[str, str], dict[str, str]] = {}
     rows = [entry for entry in analysis.entries if entry.measured]
     for entry in rows:
         for code, message in caveats(entry.analysis):
             if code not in _NOT_REPEATED and message not in analysis.data.notes:
-                kind = message if code in ("other", "fault") else code
-                by_code.setdefault(kind, {}).setdefault(entry.label, message)
-    for kind, messages in by_code.items():
+                # These two codes cover unrelated notes.
+                kind = code, message if code in ("other", "fault") else ""
+                by_kind.setdefault(kind, {}).setdefault(entry.label, message)
+    for (code, _), messages in by_kind.items():
         (first, message), *others = messages.items()
-        code = "other" if kind == message else kind
         if len(set(messages.values())) > 1:
             yield Note(code, f"{first}: {message} Likewise {_few_of([k for k, _ in others])}.")
         elif len(messages) == len(rows):
@@ -176,9 +176,9 @@ def _intervals(analysis: ComparisonAnalysis) -> Iterator[Note]:
         message = f"{metric} has no interval: it is a total, and the numbers of runs differ."
         yield Note("no_ratio_low", message)
     elif single:
-        remedy = "Use --repeat 5 or more."
+        remedy = "Use `--repeat 5` or more (`repeat=5` in a call)."
         if any(entry.recording.traffic for entry in single):  # A load cannot be repeated.
-            remedy = "A longer --duration makes a load's figures steadier."
+            remedy = "A longer `--duration` makes a load's figures steadier."
         which = "" if len(single) == len(rows) else f" ({_few_of([e.label for e in single])})"
         message = f"A single run{which} has no interval, so a difference may be chance. {remedy}"
         yield Note("single_run", message)
@@ -186,7 +186,8 @@ def _intervals(analysis: ComparisonAnalysis) -> Iterator[Note]:
         yield Note(
             "process_noise",
             f"Intervals are widened by {noise.BETWEEN_PROCESSES:.0%}, since identical processes "
-            "can differ by that much. compare_models(processes=3) measures the difference instead.",
+            "can differ by that much. To measure the difference instead, pass `processes=3` to "
+            "`llmprof_magic.compare_models`.",
         )
 
 

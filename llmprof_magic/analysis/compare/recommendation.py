@@ -199,7 +199,7 @@ def _work_warning(analysis: ComparisonAnalysis, best: RowAnalysis) -> str:
     ours, theirs = best.work(), others[0].work()
     for key, noun in _WORK.items():
         if (1 + noise.WITHOUT_INTERVAL) * ours[key] < theirs[key]:
-            few, many = (f"{round(work[key], 1):,g}" for work in (ours, theirs))
+            few, many = (f"{round(work[key], 1):,.12g}" for work in (ours, theirs))
             return (
                 f"{_name(best)} also did less work than {_name(others[0])}: {few} {noun} in a "
                 f"run, against {many}."
@@ -238,4 +238,7 @@ def _quality_warning(analysis: ComparisonAnalysis, best: RowAnalysis) -> str:
     changed = best.recording.models != baseline.recording.models
     if not changed and best.metrics["weights_bytes"] == baseline.metrics["weights_bytes"]:
         return ""
-    return "The model differs, and its quality was not checked. Use compare_models(quality=True)."
+    return (
+        "The model differs, and its quality was not checked. To check it, pass `quality=True` to "
+        "`llmprof_magic.compare_models`."
+    )

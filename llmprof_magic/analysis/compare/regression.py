@@ -52,7 +52,7 @@ def check(analysis: ComparisonAnalysis, tolerance_pct: float, keys: Sequence[str
     if compared and few and not set(keys or usual) <= set(EXACT_KEYS):
         fewest = min(len(entry.analysis.runs) for entry in few)
         # A load is one run, and cannot be repeated.
-        remedy = "" if any(e.recording.traffic for e in few) else " Use repeat=5 or more."
+        remedy = "" if any(e.recording.traffic for e in few) else " Use `repeat=5` or more."
         outcome.doubts.append(
             f"There are too few runs to tell a small change from noise (one row has {fewest})."
             + remedy

@@ -26,14 +26,16 @@ def seconds_by_category(operators: Iterable[Mapping[str, Any]]) -> dict[str, flo
     return dict(seconds.most_common())
 
 
-def verdict_on_step(analysis: Analysis, step: TypicalStep) -> str:
+def verdict_on_step(analysis: Analysis, step: TypicalStep, *, advises: bool = False) -> str:
+    """Describe a step. A card leaves `advises` off, since its findings give the remedy."""
     sentences = []
     summary = analysis.summary
     if step.phase == "decode" and (busy_pct := summary["gpu_busy_pct"]) is not None:
         kernels = f"{summary['kernels_per_step']:,} kernels"
         if busy_pct < LAUNCH_BOUND_BELOW_PCT:
             waited = f"The GPU waited for Python {100 - busy_pct:.0f}% of the time"
-            sentences += [f"{waited}, between the {kernels} of a step.", LAUNCH_REMEDY]
+            sentences.append(f"{waited}, between the {kernels} of a step.")
+            sentences += [LAUNCH_REMEDY] if advises else []
         else:
             sentences.append(f"The GPU worked for {busy_pct:.0f}% of a step, in {kernels}.")
     if step.layers:

@@ -39,7 +39,10 @@ def setup_of(recording: Recording, call: Call) -> Setup:
         (call.method == "speculative", "a speculative step has no fixed shape"),
         (cache not in _CACHES, f"a dry run has no {cache} cache"),
         ("attentions" in call.keeps, "the call keeps the attentions of every step"),
-        (call.cache and call.cache.has_gradients, "the call keeps gradients: use torch.no_grad()"),
+        (
+            call.cache and call.cache.has_gradients,
+            "the call keeps gradients: run it in torch's inference mode",
+        ),
         ("guidance_scale" in call.settings, "guidance runs the model twice in each step"),
         (places not in (["cpu"], model.cuda_devices), f"the model is on {model.device}"),
     ):

@@ -1,11 +1,16 @@
 """Common causes of a slow run or of memory pressure, each with evidence and one thing to try."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from llmprof_magic.analysis.findings import elsewhere, load, machine, memory, usage, waiting
+from llmprof_magic.analysis.findings.advice import Advice
 from llmprof_magic.analysis.functions.steps import minor_generation
+from llmprof_magic.analysis.memory.out_of_memory import HOW_TO_RELEASE
 from llmprof_magic.analysis.run.analysis import Analysis
+
+_BETWEEN_SENTENCES = re.compile(r"(?<=\.) (?=[A-Z`])")
 
 
 class Finding(NamedTuple):
@@ -14,19 +19,35 @@ class Finding(NamedTuple):
 
 
 def findings(analysis: Analysis) -> list[Finding]:
-    """Return the findings of a run, the most serious first."""
-    found = [Finding(name, message) for name, rule in _RULES.items() if (message := rule(analysis))]
-    if not (caution := minor_generation(analysis)):
-        return found
-    about_decoding = [each for each in found if each.code in _ABOUT_DECODING]
+    """Return the findings of a run. The one whose remedy could gain the most comes first."""
+    found = [(code, advice) for code, rule in _RULES.items() if (advice := rule(analysis))]
+    found.sort(key=lambda pair: -pair[1].gain)
+    caution = minor_generation(analysis)
     return [
-        *(each for each in found if each not in about_decoding),
-        *(Finding(code, f"{caution} {message}") for code, message in about_decoding),
+        Finding(code, f"{caution} {message}" if caution and code in _ABOUT_DECODING else message)
+        for code, (message, _) in found
     ]
 
 
+def for_card(analysis: Analysis, most: int) -> list[Finding]:
+    """Return the first findings. A run's card has the code that frees memory on its own line."""
+    return without_repeats(findings(analysis)[:most], shown=[HOW_TO_RELEASE])
+
+
+def without_repeats(found: Iterable[Finding], shown: Iterable[str] = ()) -> list[Finding]:
+    """Return findings to show together, each without the sentences that were shown before it."""
+    said = set(shown)
+    shortened = []
+    for code, message in found:
+        sentences = _BETWEEN_SENTENCES.split(message)
+        shortened.append(Finding(code, " ".join(each for each in sentences if each not in said)))
+        said.update(sentences)
+    return shortened
+
+
 _ABOUT_DECODING = ("no_kv_cache", "launch_bound")
-_RULES: dict[str, Callable[[Analysis], str | None]] = {
+# Findings of equal gain keep this order.
+_RULES: dict[str, Callable[[Analysis], Advice | None]] = {
     "stale_memory": memory.stale_memory,
     "near_memory_limit": machine.near_memory_limit,
     "memory_leak": memory.memory_leak,

@@ -1,5 +1,6 @@
 """Findings about a run under load."""
 
+from llmprof_magic.analysis.findings.advice import HALF, LOWER_THE_LOAD, Advice
 from llmprof_magic.analysis.load.requests import LoadedTokens
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.units import show
@@ -7,7 +8,7 @@ from llmprof_magic.data.units import show
 _KEEPING_UP = 0.9  # A server keeps up if requests end at this share of the rate at which they come.
 
 
-def overloaded(analysis: Analysis) -> str | None:
+def overloaded(analysis: Analysis) -> Advice | None:
     tokens, accounts = analysis.tokens, analysis.accounts
     if not (isinstance(tokens, LoadedTokens) and accounts and (rate := tokens.traffic.rate)):
         return None
@@ -23,8 +24,11 @@ def overloaded(analysis: Analysis) -> str | None:
         sign = f"{accounts.timed_out:,} timed out"
     else:
         return None
-    return (
+    return Advice(
         f"The server is overloaded: {tokens.traffic} were due and {show('_per_s', ended_per_s)} "
-        f"ended, and {sign}. These latencies would grow with a longer duration. Try a lower rate, "
-        "or llmprof_magic.load_test to find the capacity."
+        f"ended, and {sign}. These latencies would grow with a longer duration. {LOWER_THE_LOAD} "
+        "`llmprof_magic.load_test` finds the highest load that it can serve.",
+        max(
+            1 - 1 / max(tokens.growth or 1, 1), HALF
+        ),  # The share of a late request spent queueing.
     )

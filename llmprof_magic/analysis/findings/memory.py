@@ -1,17 +1,18 @@
 """Findings about memory that is held for no good reason: stale, leaking, doubled or converted."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
 import numpy as np
 
+from llmprof_magic.analysis.findings.advice import FIND_HOLDER, HALF, LITTLE, SOME, Advice
 from llmprof_magic.analysis.memory.breakdown import breakdown
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.holders import Holder
 from llmprof_magic.data.recording import Kept, Recording
 from llmprof_magic.data.units import GIB, MIB, counted, listed, printable, show
 
-_FIND_IT = "%llmprof_memory names what holds it."
 _MAX_NAMED = 3
 # The least growth that counts in a stretch of runs. The RSS also drifts by itself.
 _LEAK_BYTES = {"torch": 256 * 1024, "ram": 4 * MIB}
@@ -61,35 +62,44 @@ def _shortfall_bytes(recording: Recording) -> int | None:
     return None if free is None or free >= failed.asked_bytes else failed.asked_bytes - free
 
 
-def stale_memory(analysis: Analysis) -> str | None:
+def _share_of_limit(analysis: Analysis, size_bytes: float) -> float:
+    limit_bytes = breakdown(analysis).limit_bytes
+    return min(size_bytes / limit_bytes, 1.0) if limit_bytes else SOME
+
+
+def _what_to_free(recording: Recording, holders: Sequence[Holder]) -> str:
+    chosen = stale_holders(recording)
+    which = _in_words(chosen, "and")
+    if len(chosen) == len(holders):
+        which = "it" if len(chosen) == 1 else "them"
+    if (short := _shortfall_bytes(recording)) is None:
+        return f"Free {which} first."
+    if _freed_bytes(chosen) >= short:
+        return f"Freeing {which} would have been enough for the allocation that failed."
+    return f"Freeing {which} is not enough: {show('_bytes', short)} was lacking."
+
+
+def stale_memory(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
-    if holders := _worth_naming(recording):
-        sentence = f"This run did not use {_in_words(holders, 'or', with_sizes=True)}."
-        chosen = stale_holders(recording)
-        which = _in_words(chosen, "and")
-        if len(chosen) == len(holders):
-            which = "it" if len(chosen) == 1 else "them"
-        if (short := _shortfall_bytes(recording)) is None:
-            return f"{sentence} Free {which} first."
-        if _freed_bytes(chosen) >= short:
-            return (
-                f"{sentence} Freeing {which} would have been enough for the allocation that failed."
-            )
-        return f"{sentence} Freeing {which} is not enough: {show('_bytes', short)} was lacking."
+    if holders := _worth_naming(recording):  # Only a run that ran out of memory has any.
+        unused = f"This run did not use {_in_words(holders, 'or', with_sizes=True)}."
+        return Advice(f"{unused} {_what_to_free(recording, holders)}", math.inf)
     memory = breakdown(analysis)
     if recording.out_of_memory or memory.weights_bytes is None:
         return None
     for place in memory.by_device.values() or [memory]:
-        share = 0.25 if place.device == "VRAM" else 0.5
-        if (place.held_before_bytes or 0) >= max(share * (place.limit_bytes or np.inf), GIB):
-            return (
-                f"{show('_bytes', place.held_before_bytes)} of {place.name or place.device} was "
-                f"in use before this run, and is not its model's weights or cache. {_FIND_IT}"
+        held = place.held_before_bytes or 0
+        share = held / (place.limit_bytes or math.inf)
+        if held >= GIB and share >= (0.25 if place.device == "VRAM" else 0.5):
+            return Advice(
+                f"{show('_bytes', held)} of {place.name or place.device} was in use before this "
+                f"run, and is not its model's weights or cache. {FIND_HOLDER}",
+                share,
             )
     return None
 
 
-def memory_leak(analysis: Analysis) -> str | None:
+def memory_leak(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     repeats = [run.kept for run in recording.runs or () if run.kept]
     reruns = [*(each.kept for each in recording.reruns), *filter(None, [recording.kept])]
@@ -100,9 +110,10 @@ def memory_leak(analysis: Analysis) -> str | None:
         ):
             if _keeps_growing(growth, _LEAK_BYTES[gauge]):
                 each = show("_bytes", statistics.mean(growth[1:]))
-                return (
+                return Advice(
                     f"{place} grew by about {each} with each of {len(runs):,} {what}, and had not "
-                    f"stopped. Something keeps a part of every run, such as a list. {_FIND_IT}"
+                    f"stopped. Something keeps a part of every run, such as a list. {FIND_HOLDER}",
+                    HALF,  # However slow it is, it ends with the memory full.
                 )
     return None
 
@@ -131,24 +142,26 @@ def _keeps_growing(growth: Sequence[int], least: int) -> bool:
     return bool(last.mean() >= 0.5 * rates[-1])
 
 
-def duplicate_model(analysis: Analysis) -> str | None:
+def duplicate_model(analysis: Analysis) -> Advice | None:
     for event in reversed(analysis.recording.events.get("models", [])):
-        size = show("_bytes", int(event.details.get("weights_bytes") or 0))
-        name = printable(event.name, 80)
+        size_bytes = int(event.details.get("weights_bytes") or 0)
+        name, size = printable(event.name, 80), show("_bytes", size_bytes)
         if copies := int(event.details.get("copies_at_the_end") or 0):
-            return (
+            return Advice(
                 f"{name} is in memory {copies + 1} times, at {size} each. Try loading it once and "
-                f"passing it on. {_FIND_IT}"
+                f"passing it on. {FIND_HOLDER}",
+                _share_of_limit(analysis, copies * size_bytes),
             )
         if copies := int(event.details.get("copies_replaced") or 0):
-            return (
+            return Advice(
                 f"{name} ({size}) was loaded again while {counted(copies, 'earlier load')} still "
-                "held memory, so both counted in the peak. Try deleting the variable first."
+                "held memory, so both counted in the peak. Try deleting the variable first.",
+                _share_of_limit(analysis, copies * size_bytes),
             )
     return None
 
 
-def converted_on_load(analysis: Analysis) -> str | None:
+def converted_on_load(analysis: Analysis) -> Advice | None:
     for event in (analysis.load or analysis).recording.events.get("models", []):
         stored, dtype = (str(event.details.get(key)) for key in ("stored_dtype", "dtype"))
         if stored == dtype or not {stored, dtype} <= _DTYPE_BYTES.keys():
@@ -160,6 +173,8 @@ def converted_on_load(analysis: Analysis) -> str | None:
             f"and was converted to {dtype} ({show('_bytes', size)}), so loading held some of both."
         )
         if size > stored_size:
-            return f'{sentence} Try dtype="auto", if this device is fast in {stored}.'
-        return f"{sentence} If you load it often, try saving it once with save_pretrained."
+            remedy = f'Try loading it with `dtype="auto"`, if this device is fast in {stored}.'
+            return Advice(f"{sentence} {remedy}", _share_of_limit(analysis, size - stored_size))
+        remedy = "If you load it often, try saving it once with its `.save_pretrained` method."
+        return Advice(f"{sentence} {remedy}", LITTLE)
     return None

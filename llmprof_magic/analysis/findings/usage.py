@@ -4,7 +4,18 @@ import itertools
 import re
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from llmprof_magic.analysis.findings.advice import (
+    HALF,
+    LITTLE,
+    SOME,
+    WARM_UP,
+    Advice,
+    share_in_models,
+    share_in_phase,
+    share_of_run,
+)
 from llmprof_magic.analysis.metrics.tokens import prefilled
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.inference import TRANSFORMERS, Call, Passes
@@ -19,18 +30,21 @@ _MOSTLY_CACHED_PCT = 50
 _VARY_THE_PROMPT = "Try a different prompt in each request, unless your real prompts repeat too."
 
 
-def no_kv_cache(analysis: Analysis) -> str | None:
+def no_kv_cache(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     if calls := [c for c in recording.calls if c.cached is False and c.engine == TRANSFORMERS]:
         if (steps := sum(len(call.step_ends_s[1:]) for call in calls)) >= 2:
-            return (
+            decoding_s = sum(c.step_ends_s[-1] - c.step_ends_s[0] for c in calls if c.step_ends_s)
+            return Advice(
                 f"With no KV cache, {counted(steps, 'decoding step')} each read the whole sequence "
-                "again. Try use_cache=True."
+                "again. Try passing `use_cache=True` to generate.",
+                HALF * share_of_run(analysis, decoding_s),
             )
     elif (steps := max(map(_growing_steps, recording.passes), default=0)) >= 6:
-        return (
+        return Advice(
             f"{steps} forward passes in a row each read one token more than the last. Try passing "
-            "each pass's KV cache to the next, with only the new token as input."
+            "each pass's KV cache to the next, with only the new token as input.",
+            HALF * share_in_models(analysis),
         )
     return None
 
@@ -40,7 +54,7 @@ def _growing_steps(passes: Passes) -> int:
     return max((sum(1 for _ in run) for yes, run in itertools.groupby(grew) if yes), default=0)
 
 
-def repeated_prefill(analysis: Analysis) -> str | None:
+def repeated_prefill(analysis: Analysis) -> Advice | None:
     """A prompt that comes again whole is a benchmark's, so it does not count."""
     repeated = read = 0
     spent_s = 0.0
@@ -54,10 +68,11 @@ def repeated_prefill(analysis: Analysis) -> str | None:
             spent_s += max(call.step_ends_s[0] - min(steps_s, default=0), 0) * own / (whole or 1)
     if repeated < max(_FEWEST_REPEATED, _LEAST_REPEATED_SHARE * read):
         return None
-    return (
+    return Advice(
         f"{repeated:,} of {read:,} prompt tokens ({repeated / read:.0%}) had been computed for an "
         f"earlier request, and computing them again took about {show('_s', spent_s)}. "
-        + _how_to_keep_the_cache(analysis.recording)
+        + _how_to_keep_the_cache(analysis.recording),
+        share_of_run(analysis, spent_s),
     )
 
 
@@ -72,23 +87,27 @@ def _how_to_keep_the_cache(recording: Recording) -> str:
     version = re.findall(r"\d+", str(recording.environment.get("transformers")))[:2]
     name = "cache" if tuple(map(int, version)) >= _CACHE_RENAMED else "past_key_values"
     return (
-        f"Make one cache = transformers.DynamicCache(), and pass {name}=cache to every generate "
-        "call. If a prompt does not continue the last answer, first drop the n tokens that differ "
-        "with cache.crop(-n)."
+        "Try making one cache with `import transformers; kv_cache = transformers.DynamicCache()`, "
+        f"and pass `{name}=kv_cache` to every generate call. If a prompt does not continue the "
+        "last answer, first drop the tokens that differ, by passing minus their number to the "
+        "cache's `.crop`."
     )
 
 
-def grad_enabled(analysis: Analysis) -> str | None:
+def grad_enabled(analysis: Analysis) -> Advice | None:
     count = sum(passes.with_gradients for passes in analysis.recording.passes)
     if not count:
         return None
-    return (
-        f"{count:,} of {analysis.summary['forward_calls']:,.0f} forward passes kept their "
-        "activations for gradients, with the model in eval mode. Try torch.inference_mode()."
+    total = analysis.summary["forward_calls"] or count
+    return Advice(
+        f"{count:,} of {total:,.0f} forward passes kept their activations for gradients, with the "
+        "model in eval mode. Try torch's inference mode around the calls, or turn gradients off "
+        "for all later code with `import torch; torch.set_grad_enabled(False)`.",
+        SOME * share_in_models(analysis) * count / total,
     )
 
 
-def padding_waste(analysis: Analysis) -> str | None:
+def padding_waste(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     calls = [c for c in recording.calls if c.width and c.step_lengths and c.method != "beam"]
     requests = [(call, request) for call in calls for request in call.requests]
@@ -101,23 +120,32 @@ def padding_waste(analysis: Analysis) -> str | None:
         for call, request in requests
         if call.status == "ok"
     ]
-    for pairs, what, most_pct in ((prompts, "input", 30), (outputs, "output", 50)):
+    decoding = share_in_phase(analysis, "decode")
+    reading = max(share_in_models(analysis) - decoding, 0.0)
+    for pairs, what, most_pct, time_share in (
+        (prompts, "input", 30, reading),
+        (outputs, "output", 50, decoding),
+    ):
         positions, real = (sum(pair[side] for pair in pairs) for side in (0, 1))
         if positions - real >= max(most_pct * positions / 100, 8):
-            return (
-                f"{100 - 100 * real / positions:.0f}% of the {positions:,} {what} positions were "
-                f"padding. Try batching texts with {what}s of similar length."
+            padded = 1 - real / positions
+            return Advice(
+                f"{padded:.0%} of the {positions:,} {what} positions were padding. Try batching "
+                f"texts with {what}s of similar length.",
+                padded * time_share,
             )
     return None
 
 
-def prefix_cached(analysis: Analysis) -> str | None:
+def prefix_cached(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     warmup = recording.warmup.calls if recording.warmup else []
     hit_pct = analysis.summary["server_prefix_hit_pct"]
     if hit_pct is None:
-        return prefix_cache_warning(recording.calls, warmup)
-    return _served_by_cache(hit_pct) if hit_pct >= _MOSTLY_CACHED_PCT else None
+        warning = prefix_cache_warning(recording.calls, warmup)
+    else:
+        warning = _served_by_cache(hit_pct) if hit_pct >= _MOSTLY_CACHED_PCT else None
+    return Advice(warning, SOME) if warning else None
 
 
 def _served_by_cache(share_pct: float) -> str:
@@ -149,27 +177,34 @@ def prefix_cache_warning(calls: Sequence[Call], warmup: Sequence[Call] = ()) -> 
     return None
 
 
-def cold_start(analysis: Analysis) -> str | None:
+def cold_start(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     # Compiling has a finding of its own, and tracing slows the first call on purpose.
     if recording.warmup or recording.traces or recording.events.get("compile"):
         return None
-    evidence = _cold_call(recording) or _cold_pass(recording)
-    lengths_s = [run.duration_s for run in analysis.runs]
-    evidence = evidence or _outlier("The first run took", lengths_s)
-    return evidence and f"{evidence}. Try a warm-up call first, or --warmup 1."
+    cold = _cold_call(recording) or _cold_pass(recording)
+    cold = cold or _outlier("The first run took", [run.duration_s for run in analysis.runs])
+    if cold is None:
+        return None
+    gain = LITTLE if cold.extra_s is None else share_of_run(analysis, cold.extra_s)
+    return Advice(f"{cold.evidence}. {WARM_UP}", gain)
 
 
-def _outlier(what: str, lengths_s: list[float]) -> str | None:
+class _ColdStart(NamedTuple):
+    evidence: str
+    extra_s: float | None = None
+    """How much longer the first took than later ones, if there were any."""
+
+
+def _outlier(what: str, lengths_s: list[float]) -> _ColdStart | None:
     first_s, *later_s = lengths_s or [0.0]
-    if later_s and first_s > 2 * statistics.median(later_s) + 0.05:
-        return (
-            f"{what} {show('_s', first_s)}, and later ones {show('_s', statistics.median(later_s))}"
-        )
+    if later_s and first_s > 2 * (usual_s := statistics.median(later_s)) + 0.05:
+        evidence = f"{what} {show('_s', first_s)}, and later ones {show('_s', usual_s)}"
+        return _ColdStart(evidence, first_s - usual_s)
     return None
 
 
-def _cold_call(recording: Recording) -> str | None:
+def _cold_call(recording: Recording) -> _ColdStart | None:
     # A server's prompts may differ in length without our knowing, and its first may have queued.
     calls = [call for call in recording.calls if call.step_ends_s and call.engine.sees_sizes]
     if not calls:
@@ -183,7 +218,8 @@ def _cold_call(recording: Recording) -> str | None:
     if len(similar) > 1:
         return _outlier("The first call's TTFT was", [call.step_ends_s[0] for call in similar])
     if any(span.kind == "load" and span.end_s <= first.start_s for span in recording.spans):
-        return f"The first call after loading had a TTFT of {show('_s', first.step_ends_s[0])}"
+        ttft = show("_s", first.step_ends_s[0])
+        return _ColdStart(f"The first call after loading had a TTFT of {ttft}")
     shape = recording.models[first.model].shape
     batch = first.batch
     counters = first.prefill
@@ -192,13 +228,13 @@ def _cold_call(recording: Recording) -> str | None:
         # After a longer prompt, the activations could be what grew.
         is_short = batch.rows * batch.prompt_tokens <= _SHORT_BATCH_TOKENS
         if is_short and grown > max(0.6 * shape.read_bytes, 64 * MIB) + 2 * first.cache.peak_bytes:
-            return (
+            return _ColdStart(
                 f"The first call brought {show('_bytes', grown)} of weights or libraries into RAM"
             )
     return None
 
 
-def _cold_pass(recording: Recording) -> str | None:
+def _cold_pass(recording: Recording) -> _ColdStart | None:
     for passes in recording.passes[:1]:
         pairs = zip(passes.duration_s, passes.tokens, strict=True)
         return _outlier("The first pass took", [s for s, n in pairs if n == passes.tokens[0]])

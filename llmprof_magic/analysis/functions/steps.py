@@ -81,10 +81,21 @@ def _is_nearly_all(callee: Branch, caller: Branch) -> bool:
     return _seconds(callee) >= _NEARLY_ALL * _seconds(caller)
 
 
+def _is_a_decorator(branch: Branch) -> bool:
+    """Python 3.10 records no enclosing function, so torch's `no_grad` is known by its name."""
+    function = branch.function
+    is_inner = "<locals>" in function.name or function.name == "decorate_context"
+    return is_inner and function.kind != "user"
+
+
 def _mostly_in(step: Branch, key: str) -> Branch:
     """Return the innermost callee that has most of a step's figure. The user's code comes first."""
     least = _MOST * step.row[key]
-    holders = [each for each in step.walk() if (each.row[key] or 0) >= least]
+    holders = [
+        each
+        for each in step.walk()
+        if (each.row[key] or 0) >= least and (each is step or not _is_a_decorator(each))
+    ]
     users = [each for each in holders[1:] if each.function.kind == "user"]
     return max(users or holders, key=lambda each: each.depth)
 

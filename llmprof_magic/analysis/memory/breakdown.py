@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llmprof_magic.analysis.metrics.cards import CONTEXT_BYTES, device_name, torch_tracks
+from llmprof_magic.analysis.metrics.cards import LARGEST_CONTEXT_BYTES, device_name, torch_tracks
 from llmprof_magic.analysis.metrics.children import children_did_the_work
 from llmprof_magic.analysis.metrics.gpu import GpuReadings, GpuTotals
 from llmprof_magic.analysis.metrics.series import Series, marked_peak
@@ -104,7 +104,7 @@ def _is_in_vram(analysis: Analysis) -> bool:
         return True
     # The model may be in another process, whose memory the driver does not list as ours.
     is_vllm = any(call.engine.name == "vllm" for call in recording.calls)
-    is_held = is_vllm and (summary["vram_peak_bytes"] or 0) > CONTEXT_BYTES
+    is_held = is_vllm and (summary["vram_peak_bytes"] or 0) > LARGEST_CONTEXT_BYTES
     return is_held or bool(recording.calls and analysis.cards.used and analysis.watched_the_engine)
 
 

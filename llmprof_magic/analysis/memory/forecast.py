@@ -62,7 +62,9 @@ def _basis(analysis: Analysis) -> tuple[Call, Cache, Batch]:
             "with a cache whose size could be measured."
         )
     if call.pid:
-        raise LLMProfError("A call in a child process cannot be forecast. Try estimate(model).")
+        raise LLMProfError(
+            "A call in a child process cannot be forecast. Try `llmprof_magic.estimate`."
+        )
     if not (measured := recorded.prompts_of(call)):
         raise LLMProfError("This cache cannot be forecast: the call's input was not text.")
     return call, call.cache, measured
@@ -118,20 +120,15 @@ def _cache_by_formula(analysis: Analysis, call: Call, wanted: Batch) -> int:
     raise LLMProfError(f"This cache cannot be forecast: {cause}.")
 
 
-def _decoder_positions(cache: Cache, batch: Batch) -> int:
-    """Return the length of the decoder's sequence, without the last token, which is not read."""
-    return (1 if cache.encoder_token_bytes else batch.prompt_tokens) + batch.new_tokens - 1
-
-
 def _reserved(cache: Cache, batch: Batch) -> int | None:
     if not cache.reserved_tokens:
         return None
-    needed = _decoder_positions(cache, batch)
+    needed = sizes.decoder_positions(cache, batch)
     return max(cache.reserved_tokens, needed) if cache.given else needed + cache.spare_tokens
 
 
 def _too_long(positions: int | None, cache: Cache, batch: Batch) -> str | None:
-    needed, capacity = _decoder_positions(cache, batch), cache.reserved_tokens or 0
+    needed, capacity = sizes.decoder_positions(cache, batch), cache.reserved_tokens or 0
     reason = fit.too_long(positions, batch, has_encoder=bool(cache.encoder_token_bytes))
     if not reason and cache.given and cache.token_bytes and 0 < capacity < needed:
         return f"It needs {needed:,} positions, and its static cache has {capacity:,}."

@@ -14,6 +14,7 @@ from llmprof_magic.errors import LLMProfError
 
 # Some of a full card is always cached in pieces. With less, the next allocation would have failed.
 _USUAL_CACHE_SHARE = 0.05
+HOW_TO_RELEASE = "`llmprof_magic.release()` lets it go."
 
 
 def explained(analysis: Analysis, remedy: str) -> str:
@@ -42,10 +43,8 @@ def explained(analysis: Analysis, remedy: str) -> str:
 def _traceback_warning(recording: Recording) -> str | None:
     if (held := recording.traceback_bytes or 0) < MIB:
         return None
-    return (
-        f"The error's traceback now holds {show('_bytes', held)}, until llmprof_magic.release() "
-        "lets it go."
-    )
+    size = show("_bytes", held)
+    return f"The error's traceback now holds {size}, so release that first. {HOW_TO_RELEASE}"
 
 
 def _own_limit(failed: FailedAllocation) -> str | None:
@@ -66,8 +65,11 @@ def _fragmentation(failed: FailedAllocation) -> str | None:
         f"Fragmentation was the cause: torch held {show('_bytes', cached)} unused, in smaller "
         "pieces."
     )
-    return cause + " Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True." * (
-        failed.can_expand_segments
+    if not failed.can_expand_segments:
+        return cause
+    return (
+        f"{cause} Try restarting Python, and running this before torch is imported: "
+        '`import os; os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"`.'
     )
 
 

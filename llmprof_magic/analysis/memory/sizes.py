@@ -5,11 +5,16 @@ from llmprof_magic.data.inference import Call
 from llmprof_magic.data.model_info import Cache
 
 
-def cache_after(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -> int:
-    """Return a cache's size after generating. The last token is never read, so it has no entry."""
-    rows, prompt, new = batch
+def decoder_positions(cache: Cache, batch: Batch) -> int:
+    """Return the length of the decoder's sequence, without the last token, which is not read."""
     # The decoder of an encoder-decoder begins with its start token alone.
-    held = reserved_tokens or (1 if cache.encoder_token_bytes else prompt) + new - 1
+    return (1 if cache.encoder_token_bytes else batch.prompt_tokens) + batch.new_tokens - 1
+
+
+def cache_after(cache: Cache, batch: Batch, reserved_tokens: int | None = None) -> int:
+    """Return a cache's size after generating."""
+    rows, prompt, new = batch
+    held = reserved_tokens or decoder_positions(cache, batch)
     # A sliding window is a view of the whole prompt's tensor, which stays until the next step.
     whole = new == 1 and not reserved_tokens
     windows = sum(size * (held if whole else min(held, window)) for window, size in cache.windows)

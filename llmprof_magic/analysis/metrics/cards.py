@@ -13,7 +13,7 @@ from llmprof_magic.data.recording import Gpu, Recording
 from llmprof_magic.data.track import Floats
 from llmprof_magic.data.units import MIB
 
-CONTEXT_BYTES = 640 * MIB  # More than a CUDA context takes, before anything is allocated in it.
+LARGEST_CONTEXT_BYTES = 640 * MIB  # An upper bound on a CUDA context with nothing allocated in it.
 _DRIVERS_OWN_BYTES = 64 * MIB  # What the driver may take for itself, or for our events.
 _BUSY_PCT = 10
 # For this long, a reading may still show the work of an earlier cell.
@@ -59,14 +59,16 @@ class _Evidence:
         if not len(ours):
             return False
         # A process that the first reading does not list held nothing then.
-        before = ours[0] + _DRIVERS_OWN_BYTES if t_s[0] <= 0 else CONTEXT_BYTES
+        before = ours[0] + _DRIVERS_OWN_BYTES if t_s[0] <= 0 else LARGEST_CONTEXT_BYTES
         return bool(ours.max() > before)
 
     def _has_no_neighbour(self) -> bool:
         whole = self._values("vram_bytes").max(initial=0)
         if self.lists_ours:
             return bool(whole - self._values("vram_process_bytes").max() < _DRIVERS_OWN_BYTES)
-        return bool(whole - self._values("torch_reserved_bytes").max(initial=0) < CONTEXT_BYTES)
+        return bool(
+            whole - self._values("torch_reserved_bytes").max(initial=0) < LARGEST_CONTEXT_BYTES
+        )
 
     def worked(self) -> bool:
         """Return whether anybody's kernels ran during the run. Power tells that soonest."""

@@ -9,8 +9,8 @@ from llmprof_magic.data.traces import Step, covered_length
 
 LAUNCH_BOUND_BELOW_PCT = 50
 LAUNCH_REMEDY = (
-    'Try a larger batch, or CUDA graphs: cache_implementation="static" in generate, or '
-    'torch.compile(mode="reduce-overhead"). llmprof_magic.tune(model) tries that for you.'
+    'Try a larger batch, or CUDA graphs: pass `cache_implementation="static"` to generate, or '
+    'compile the model with `mode="reduce-overhead"`.'
 )
 # Kernels take longer as the cache grows, so the steps that are compared must be close together.
 _NEXT_STEPS = 16

@@ -69,6 +69,9 @@ def hardware_unknowns(analysis: Analysis) -> Iterator[Note]:
         yield Note("no_torch_peak_bytes", "torch held no CUDA memory in this process.")
     if summary["children_ram_peak_bytes"] is None:
         yield Note("no_children_ram_peak_bytes", "No child process's memory was seen.")
+    if (watts := analysis.recording.cpu_watts) and "cpu_power" in analysis.recording.missing:
+        message = f"The dashed line of CPU power is an estimate, from {watts:g} W at full load."
+        yield Note("sensor_missing", message)
     if summary["cpu_energy_j"]:
         message = "CPU energy covers whole sockets and their DRAM, so it includes other processes."
         yield Note("energy_of_sockets", message)
@@ -81,9 +84,9 @@ def roughness(analysis: Analysis) -> Iterator[Note]:
     brief += ["the run"] * ("gpu_energy_j" in rough)
     if brief:
         measured = all(each.gpu.responses for each in analysis.counted_gpus)
-        basis = (
-            "as measured on this card" if measured else "by default; doctor --verify measures it"
-        )
+        basis = "a default; `%llmprof_doctor --verify` measures it"
+        if measured:
+            basis = "as measured on this card"
         yield Note(
             "energy_rough",
             f"The GPU energy of {listed(brief)} is rough (≈): the sensor needs intervals of "

@@ -45,11 +45,10 @@ def missing_sensors(recording: Recording) -> list[Note]:
     for quantity, title in QUANTITIES.items():
         if missing := recording.missing.get(quantity):
             reason = missing.reason
-            if quantity == "cpu_power" and (watts := recording.cpu_watts):
+            if quantity == "cpu_power" and recording.cpu_watts:
                 title = "CPU power sensor"
-                reason += f". The dashed line is an estimate, from {watts:g} W at full load"
             elif quantity == "cpu_power":
-                reason += "; --cpu-watts W draws an estimate"
+                reason += "; `--cpu-watts`, with its watts at full load, draws an estimate"
             by_reason.setdefault(reason, []).append(title)
     return [
         Note("sensor_missing", f"No {listed(titles, 'or')}: {reason}.")
@@ -87,9 +86,9 @@ def _unseen_engines(recording: Recording) -> Iterator[Note]:
         return
     yield Note(
         "engine_unseen",
-        f"No generated tokens were seen: {cause}. For token figures, loop over "
-        "llmprof_magic.stream(pieces), where pieces yields the text as it comes. "
-        'To time a call, use llmprof_magic.span("name").',
+        f"No generated tokens were seen: {cause}. For token figures, wrap the iterator that "
+        "yields the text in `llmprof_magic.stream`, and loop over that. To time a call, put it "
+        'inside `with llmprof_magic.span("call"):`.',
     )
 
 
@@ -106,7 +105,7 @@ def _token_caveats(analysis: Analysis) -> Iterator[Note]:
         yield Note("requests_unfinished", f"{what}: tokens so far are counted, but {rest}.")
     names = [*dict.fromkeys(models[n].short_name for n in sorted({c.model for c in tokens.calls}))]
     if len(names) > 1:
-        message = f"Token figures combine {listed(names)}. The table .models has each one's."
+        message = f"Token figures combine {listed(names)}. The result's `.models` has each one's."
         yield Note("models_pooled", message)
     if any(call.timing == "launch" for call in tokens.calls):
         message = "Steps on this device are timed by the host, and may be early by up to one step."
@@ -122,7 +121,7 @@ def _output_caveats(analysis: Analysis) -> Iterator[Note]:
     if any(call.in_chunks for call in calls):
         message = "Output is counted in chunks, which may hold more than one token."
         if any(call.engine == OPENAI for call in calls):
-            message += ' stream_options={"include_usage": True} asks a server for its counts.'
+            message += ' For exact counts, pass `stream_options={"include_usage": True}`.'
         yield Note("counted_in_chunks", message)
     if any(call.counted_as is None and call.status == "ok" for call in analysis.recording.calls):
         message = "Output tokens are unknown: an answer had no count, or its padding is not marked."
@@ -143,7 +142,7 @@ def _output_caveats(analysis: Analysis) -> Iterator[Note]:
         yield Note(
             "engine_unwatched",
             "The engine's process was not watched, so there is no energy per token. "
-            "Use --pid to watch a local server.",
+            "To watch a local server, give its process id to `--pid`.",
         )
 
 
@@ -153,14 +152,14 @@ def _trace_caveats(analysis: Analysis) -> Iterator[Note]:
     if steps := sum(call.traced_steps for call in recording.calls):
         all_traced = all(call.traced_steps for call in recording.calls)
         sentences.append(
-            f"--deep slowed {counted(steps, 'step')}: TPOT and ITL leave them out, but "
+            f"`--deep` slowed {counted(steps, 'step')}: TPOT and ITL leave them out, but "
             f"{'TTFT, latency and throughput include' if all_traced else 'throughput includes'} "
             "them."
         )
     if traced := sum(passes.traced for passes in recording.passes):
         all_traced = traced == analysis.summary["forward_calls"]
         sentences.append(
-            f"--deep slowed {traced} of the forward passes, which their median "
+            f"`--deep` slowed {traced} of the forward passes, which their median "
             f"{'includes' if all_traced else 'leaves out'}."
         )
     if sentences:
@@ -172,7 +171,7 @@ def _trace_caveats(analysis: Analysis) -> Iterator[Note]:
 
 def _server_unknowns(analysis: Analysis) -> Iterator[Note]:
     if "server" not in analysis.recording.tracks:
-        message = "The server's own figures need --server-metrics, and an answer from it."
+        message = "The server's own figures need `--server-metrics`, and an answer from it."
         yield from [Note("no_server_metrics", message)] if analysis.recording.process else []
         return
     if analysis.summary["server_prefix_hit_pct"] is None:
@@ -191,10 +190,12 @@ def _detail_unknowns(analysis: Analysis) -> Iterator[Note]:
             "torch's allocator and child processes have no readings then.",
         )
     if not analysis.recording.visits:
-        message = "Lines are timed only in a cell or under llmprof run, and not with --threads."
+        message = "Lines are timed only in a cell or under llmprof run, and not with `--threads`."
         yield Note("no_lines", message)
     if not analysis.recording.functions:
-        message = "There is no call tree with --no-functions, under load, or with %llmprof_auto."
+        message = (
+            "There is no call tree with `--no-functions`, under load, or with `%llmprof_auto`."
+        )
         yield Note("no_functions", message)
     elif all(stay.counters.cpu_s is None for stay in analysis.recording.stays if stay.duration_s):
         message = "A function's waiting time needs a sample of it, and Linux's clocks for threads."
@@ -206,7 +207,7 @@ def _detail_unknowns(analysis: Analysis) -> Iterator[Note]:
         message = "The length of the audio is known only after Whisper has transcribed all of it."
         yield Note("no_audio_s", message)
     if analysis.summary["gpu_busy_pct"] is None:
-        message = "The GPU's busy share needs --deep, and five or more steps of generate on CUDA."
+        message = "The GPU's busy share needs `--deep`, and five or more steps of generate on CUDA."
         yield Note("no_gpu_busy_pct", message)
 
 
@@ -238,7 +239,7 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
         if summary["tpot_s"] is None:
             yield Note(
                 "no_tpot_s",
-                "TPOT and ITL need a request with at least two tokens, or five with --deep.",
+                "TPOT and ITL need a request with at least two tokens, or five with `--deep`.",
             )
         if any(row.request.cached_tokens is None for row in analysis.tokens.requests):
             message = "The prefill rate is unknown: an engine did not report its cached tokens."
@@ -252,7 +253,7 @@ def _token_unknowns(analysis: Analysis) -> Iterator[Note]:
             message = f"A 99th percentile needs {FEWEST[99]} finished requests."
             yield Note("no_latency_p99_s", message)
         if not analysis.recording.slo:
-            yield Note("no_goodput_per_s", "Goodput needs latency limits. Set them with --slo.")
+            yield Note("no_goodput_per_s", "Goodput needs latency limits. Set them with `--slo`.")
     if summary["requests"] and summary["cost_per_million_tokens"] is None:
-        message = "A cost needs --price-per-hour, and output that is counted in tokens."
+        message = "A cost needs `--price-per-hour`, and output that is counted in tokens."
         yield Note("no_cost_per_million_tokens", message)

@@ -69,7 +69,8 @@ def process_caveats(recording: Recording) -> Iterator[Note]:
         yield Note(
             "ranks_same_answer",
             "Several ranks computed the same answer to the same prompt, so its tokens are counted "
-            f"once. Totals leave out {counted(requests, 'request')}, with copy_of in .requests.",
+            f"once. Totals leave out {counted(requests, 'request')}, which the column copy_of "
+            "marks in the result's `.requests`.",
         )
     whole_s = children_cpu_s(recording)
     unseen_s = whole_s - sum(child.cpu_s or 0.0 for child in children)
@@ -77,7 +78,7 @@ def process_caveats(recording: Recording) -> Iterator[Note]:
         yield Note(
             "children_brief",
             f"{show('_s', unseen_s)} of CPU time is from child processes that ended before they "
-            "were seen, and so have no row in .processes.",
+            "were seen, and so have no row in the result's `.processes`.",
         )
 
 
@@ -97,7 +98,7 @@ def _how_to_see_tokens(recording: Recording, children: list[Process]) -> str | N
     workers = [each for each in children if each.is_python and (each.cpu_s or 0) >= busiest_s / 2]
     if children and not workers:
         return None
-    advice = "Their tokens are not counted. --children (children=True) would count them"
+    advice = "Their tokens are not counted. `--children` (`children=True`) would count them"
     if workers and not any(child.is_new for child in workers):
         return f"{advice}, if the processes were started inside the profiled code."
     return f"{advice}."

@@ -56,7 +56,7 @@ def _split(analysis: Analysis, passes: Passes) -> Iterator[tuple[int, Passes]]:
     while first < len(passes.start_s):
         number = analysis.run_at(passes.start_s[first])
         end_s = runs[number].end_s if number < len(runs) else float("inf")
-        rows = slice(first, bisect.bisect_right(passes.start_s, end_s, first + 1))
+        rows = slice(first, bisect.bisect_left(passes.start_s, end_s - 1e-9, first + 1))
         yield number, passes.part(rows)
         first = rows.stop
 
