@@ -79,7 +79,7 @@ def test_it_warns_where_it_cannot_tell():
 @pytest.mark.example
 @pytest.mark.model
 def test_the_documented_test_keeps_a_baseline_and_fails_once_the_code_is_slow(tmp_path):
-    page = (ROOT / "docs/deciding.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
     (source,) = re.findall(r"```python\n(# test_speed.py\n.*?)```", page, re.S)
     pretrained(DISTILGPT2)
 

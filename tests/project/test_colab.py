@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.example, pytest.mark.colab, pytest.mark.model, pytest.
 
 # Before adding a name here, check that Colab's list lacks it. If not, add it to our copy instead.
 NOT_IN_COLAB = {"llmprof-magic", "ijson", "msgspec", "jedi"}
-# As in the README. Colab lacks the jedi that its IPython requires, and a newer one upgrades parso.
+# As in docs/recipes.md. Colab lacks the jedi that its IPython needs; a newer one upgrades parso.
 JEDI = "jedi<0.20"
 HOSTED_EXTRAS = ("models", "quantize", "tables", "dask")
 PIP_INSTALL = ("install", "--quiet", "--no-compile", "--disable-pip-version-check")

@@ -102,7 +102,6 @@ def test_a_tracers_events_are_merged_saved_and_exported(example, tmp_path):
 def test_a_tracers_events_are_recovered_from_the_journal(example, tmp_path, monkeypatch):
     example("A tracer")
     monkeypatch.setenv("LLMPROF_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(journal, "_FIRST_WRITE_S", 0.01)
     monkeypatch.setattr(journal, "WRITE_EVERY_S", 0.01)
 
     def lines():

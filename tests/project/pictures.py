@@ -1,0 +1,62 @@
+"""Renews the manual's pictures: `python3 dev.py test tests/project/pictures.py`.
+
+Each shows the example above it, run in JupyterLab. The figures are real, so use an idle machine.
+"""
+
+import pytest
+from support.browser import new_page
+from support.lab import Lab
+from support.manual import README, cells, set_up_cell
+from support.tools import ROOT, free_port
+
+# These keep progress bars, warnings and a first call's cost out of the pictures.
+QUIET = """
+import transformers
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+model.generate(**inputs, max_new_tokens=2);
+"""
+GENERATE = """\
+import os, transformers
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+generate = transformers.pipeline("text-generation", "distilbert/distilgpt2")
+tokens = 96 * (1 + int(os.environ["RANK"]))
+generate("The sea is", min_new_tokens=tokens, max_new_tokens=tokens)
+"""
+EXAMPLES = {
+    "time": cells(README, "Where did the time go?"),
+    "memory": cells(README, "What holds my memory?"),
+    "ship": cells(README, "Which model fits, and which should I ship?"),
+    "card": cells("docs/profiling.md")[1:],
+    "ranks": cells("docs/processes.md"),
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    # torchrun takes its options from these.
+    ranks = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+    with Lab(tmp_path_factory.mktemp("lab"), ranks) as lab:
+        (lab.folder / "generate.py").write_text(GENERATE)
+        yield lab
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_shows_its_card(name, lab, chromium):
+    shown = EXAMPLES[name]
+    set_up = set_up_cell() + QUIET
+    if name == "ranks":
+        set_up = "%load_ext llmprof_magic\n%env OMP_NUM_THREADS=1"
+    page = new_page(chromium, width=1100, height=2400)
+    notebook = lab.new(page, set_up, *shown, "")
+    for number in range(len(shown) + 2):  # The last, empty cell takes the selection.
+        notebook.run(number)
+    for picture in page.locator(".llmprof-card llmprof-chart-v1 img").all():
+        picture.wait_for(state="hidden")  # The interactive chart takes its place.
+    assert page.locator(".jp-Cell .llmprof-card").count() == len(shown)
+    first, last = (page.locator(".jp-Cell").nth(n).bounding_box() for n in (1, len(shown)))
+    clip = first | {"height": last["y"] + last["height"] - first["y"]}
+    page.screenshot(path=ROOT / f"docs/images/{name}.png", clip=clip)
+    page.close()
+    lab.stop_kernels()
