@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from llmprof_magic.analysis.deep.layers import typical_steps
 from llmprof_magic.analysis.deep.roofline import Roofline, RooflinePoint, roofline_of, workload_of
 from llmprof_magic.analysis.deep.step_verdict import main_step, verdict_on_step
+from llmprof_magic.analysis.findings.advice import with_tune_hint
 from llmprof_magic.analysis.findings.waiting import contention_first, cpu_contention
 from llmprof_magic.analysis.functions.steps import largest_steps, minor_generation
 from llmprof_magic.analysis.functions.tree import Functions
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 _DISTURBED = (
     "The roof was measured while other processes took the CPU, so it may be too low. It is not "
-    "kept: the next explain() measures it again."
+    "kept: the next call of `.explain` measures it again."
 )
 
 
@@ -82,7 +83,7 @@ class Explanation(Displayed):
 
     def _bundle(self) -> Bundle:
         if self._roofline is None:
-            return {}, {}
+            return {"text/html": str(view.html_of_verdict(self.verdict))}, {}
         return {"text/html": str(view.html_of(self._roofline, 1.5, self.verdict, self._layers))}, {}
 
 
@@ -108,17 +109,17 @@ def _on_the_roofline(analysis: Analysis) -> Explanation:
         roofline = roofline_of(workload, roof)
     except LLMProfError as reason:
         step = main_step(analysis)
-        detail = f" {verdict_on_step(analysis, step)}" if step else ""
+        detail = f" {verdict_on_step(analysis, step, advises=True)}" if step else ""
         return Explanation(f"There is no roofline for this run: {reason}.{detail}".strip())
     main = roofline.main
     figures = (main.bound, main.mbu_pct, main.mfu_pct, main.best_tokens_per_s)
     verdict = roofline.verdict
     if step := main_step(analysis, main.name):
-        verdict += f" {verdict_on_step(analysis, step)}"
+        verdict += f" {verdict_on_step(analysis, step, advises=True)}"
     elif main.bound == "overhead":
-        verdict += " Run it again with --deep, to see which layers and operators take the rest."
+        verdict += " Run it again with `--deep`, to see which layers and operators take the rest."
     if main.bound != "compute" and not minor_generation(analysis):
-        verdict += " llmprof_magic.tune(model) tries the remedies that suit this machine."
+        verdict = with_tune_hint(recording, verdict)
     table = largest_layers([s for s in typical_steps(recording) if step and s.model == step.model])
     largest = tuple(tuple(map(str, row)) for row in table.rows) if table else ()
     notes = (*roofline.notes, *[_DISTURBED] * is_disturbed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,7 @@ from llmprof_magic.api.explanation import Explanation, explain
 from llmprof_magic.api.replay import Replay
 from llmprof_magic.api.result import Result
 from llmprof_magic.data.dry_runs import Batch
+from llmprof_magic.data.lines import SourceLine
 from llmprof_magic.data.recording import Recording, Status
 from llmprof_magic.options import checked_count
 from llmprof_magic.render.backends import drawing, html
@@ -70,6 +73,8 @@ class Profile(Result):
     """
 
     _data: Recording
+    _typed_source: Sequence[SourceLine] = ()
+    """The code with its strings. It is kept out of the recording, so no file or pickle has it."""
 
     def __init__(self, recording: Recording) -> None:
         self._data = recording
@@ -88,6 +93,13 @@ class Profile(Result):
 
     def _report(self) -> RunReport:
         return RunReport(self._advised)
+
+    def _shown_report(self) -> RunReport:
+        recording = self._advised.recording
+        # With --no-text the recording has no code, and none is shown.
+        if recording.source and (typed := list(self._typed_source)) and typed != recording.source:
+            return RunReport(Analysis(replace(recording, source=typed)))
+        return self._report()
 
     @property
     def label(self) -> str:
@@ -245,6 +257,11 @@ class Profile(Result):
     def plot(self) -> Column:
         """Return the chart as a Bokeh layout, with one figure per panel."""
         return drawing.bokeh_layout(self._report().plots(_PLOT_POINTS))
+
+
+def show_as_typed(profile: Profile, source: Sequence[SourceLine]) -> None:
+    """Give the card in this notebook the code with its strings."""
+    profile._typed_source = source
 
 
 def recording_of(profile: Profile) -> Recording:

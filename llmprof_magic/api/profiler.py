@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from llmprof_magic.api.comparison import report_of
 from llmprof_magic.api.history import remember
-from llmprof_magic.api.profile import Profile
+from llmprof_magic.api.profile import Profile, recording_of
 from llmprof_magic.collect.program import Program
 from llmprof_magic.collect.restarts import close_journal
 from llmprof_magic.collect.session import Session
@@ -24,12 +25,13 @@ class Profiler:
 
     _program: Program | None = None
     _live = False
+    _is_in_marimo = False
     _session: Session | None = None
     _result: Profile | None = None
 
     @takes(SamplingOptions)
     def __init__(self, *, live: bool = False, **options: Any) -> None:
-        """With `live`, show the live chart and the card in a notebook, or text elsewhere."""
+        """With `live`, show the live chart and the card; in marimo the card, and elsewhere text."""
         self._settings = SamplingOptions(**options)  # Pickles have it under this name.
         self._live = live
 
@@ -55,6 +57,7 @@ class Profiler:
         self._await_abandoned_run()
         if self._session and self._session.is_running:
             raise LLMProfError("This profiler is already running; make another to nest them.")
+        self._is_in_marimo = _is_marimo_cell()
         journal = Journal()
         output: Output | None = None
 
@@ -99,7 +102,7 @@ class Profiler:
         return self._session
 
     def _new_output(self) -> Output | None:
-        return current_output(live=True) if self._live else None
+        return current_output(live=True) if self._live and not self._is_in_marimo else None
 
     def _complete(self, recording: Recording) -> None:
         """Add what the session could not know, before the recording becomes a result."""
@@ -116,7 +119,14 @@ class Profiler:
             self._session = None
             self._result = Profile(session.inherited_recording())
         session.stop()
+        self._show_in_marimo()
         return self.result
+
+    def _show_in_marimo(self) -> None:
+        """Add the card to the cell's output, which marimo allows only on the cell's own thread."""
+        if self._live and self._is_in_marimo and (result := self._result):
+            with faults.guard("Drawing the card", recording_of(result).note):
+                sys.modules["marimo"].output.append(result)
 
     def __enter__(self) -> Profiler:
         __tracebackhide__ = True
@@ -130,6 +140,12 @@ class Profiler:
         __tracebackhide__ = True
         if session := self._session:  # The block may have called `stop`.
             session.stop(error)
+            self._show_in_marimo()
+
+
+def _is_marimo_cell() -> bool:
+    is_running = getattr(sys.modules.get("marimo"), "running_in_notebook", None)
+    return bool(is_running and is_running())
 
 
 class ProgramProfiler(Profiler):

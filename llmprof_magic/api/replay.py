@@ -36,8 +36,6 @@ class Replay(Result):
     def html(self) -> str:
         return str(self._view.html())
 
-    _repr_html_ = html  # The HTML has its own script, so it also works without a kernel.
-
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write this replay alone, as .html that needs no kernel."""
         if not os.fspath(path).lower().endswith(".html"):

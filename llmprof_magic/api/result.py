@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from llmprof_magic.core.threads import uninterrupted
 from llmprof_magic.data import storage
 from llmprof_magic.display.card import Bundle, bundle_of, for_notebook
 from llmprof_magic.display.page import notebook_shell
@@ -24,6 +25,11 @@ class Displayed:
         data = data if "text/plain" in data else data | {"text/plain": repr(self)}
         return (data, metadata) if metadata else data
 
+    def _repr_html_(self) -> str | None:
+        """Return the card for a host with no IPython kernel, such as marimo. No terminal asks."""
+        data, _ = uninterrupted(self._bundle)
+        return data.get("text/html")
+
 
 class Result(Displayed):
     """Plain data, and a report of it. A subclass takes the data as its first argument."""
@@ -32,6 +38,10 @@ class Result(Displayed):
 
     def _report(self) -> Report:
         raise NotImplementedError
+
+    def _shown_report(self) -> Report:
+        """Return the report for the notebook that made this result. It is never saved."""
+        return self._report()
 
     def _other_arguments(self) -> tuple[Any, ...]:
         """Return the constructor's arguments after the data, for pickling."""
@@ -54,7 +64,7 @@ class Result(Displayed):
         return text_of(self._report().card())
 
     def _bundle(self) -> Bundle:
-        return bundle_of(self._report())
+        return bundle_of(self._shown_report())
 
 
 def unpickle(result_class: Any, document: dict[str, Any], *arguments: Any) -> Any:

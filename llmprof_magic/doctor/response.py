@@ -43,6 +43,11 @@ def _device(gpu: Gpu) -> Iterator[NvidiaDevice]:
         yield driver.devices[0]
 
 
+def _in_words(column: str) -> str:
+    """Return a column's name without its unit: "sm clock" for `sm_clock_mhz`."""
+    return (column.rpartition("_")[0] or column).replace("_", " ")
+
+
 def call_costs(gpu: Gpu) -> Iterator[Check]:
     with _device(gpu) as device:
         queries = {**device.queries, "processes": device.processes}
@@ -54,7 +59,7 @@ def call_costs(gpu: Gpu) -> Iterator[Check]:
                 costs_s[name].append(time.perf_counter() - start)
             time.sleep(0.05)
     medians_s = {k: statistics.median(each) for k, each in costs_s.items() if queries[k].worked}
-    parts = ", ".join(f"{name} {show('_s', cost_s)}" for name, cost_s in medians_s.items())
+    parts = ", ".join(f"{_in_words(key)} {show('_s', each)}" for key, each in medians_s.items())
     total = show("_s", sum(medians_s.values()))
     yield Check("The driver's calls for a sample", "measured", total, remark=parts)
 

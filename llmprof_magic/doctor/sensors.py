@@ -11,6 +11,12 @@ from llmprof_magic.data.channels import QUANTITIES
 from llmprof_magic.data.recording import Gpu, Recording
 from llmprof_magic.data.units import printable, show
 from llmprof_magic.options import SamplingOptions
+from llmprof_magic.render.spec.plots import GREEN, GREY
+from llmprof_magic.render.spec.report import Card, Cell, Table
+
+_ABOUT_WATTS = "`--cpu-watts`, with its watts at full load, draws an estimate."
+_INDENT = "  "  # Of a GPU's sensors, under the GPU.
+_ABOUT_VERIFYING = "To check these readings against independent ones, run `{} --verify`."
 
 
 class _Status(NamedTuple):
@@ -18,19 +24,55 @@ class _Status(NamedTuple):
     working: bool
     detail: str
 
+    @property
+    def word(self) -> str:
+        return "working" if self.working else "missing"
 
-def report() -> str:
+
+class Survey(NamedTuple):
+    """Each sensor's status, and the notes of the recording that tried them."""
+
+    statuses: list[_Status]
+    notes: list[str]
+
+    def __str__(self) -> str:
+        width = max(len(each.sensor) for each in self.statuses)
+        lines = [f"{each.sensor:<{width}}  {each.word}  {each.detail}" for each in self.statuses]
+        lines += [*self.notes, _ABOUT_VERIFYING.format("llmprof doctor")]
+        return "\n".join(printable(line.rstrip(), 400) for line in lines)
+
+    def card(self) -> Card:
+        rows = [
+            [
+                each.sensor.replace(_INDENT, "↳ "),
+                Cell(each.word, colour=GREEN if each.working else GREY),
+                each.detail if each.working else "",
+            ]
+            for each in self.statuses
+        ]
+        missing = [each for each in self.statuses if not each.working]
+        reasons = (f"{each.sensor.strip()}: {each.detail.strip().rstrip('.')}." for each in missing)
+        return Card(
+            "Sensors",
+            "doctor",
+            subtitle=f"{len(rows) - len(missing)} of {len(rows)} work on this machine",
+            table_above=Table.of(["Sensor", "Status", "Reading"], rows, words=3),
+            findings=list(dict.fromkeys(reasons)),
+            notes_below=[*self.notes, _ABOUT_VERIFYING.format("%llmprof_doctor")],
+        )
+
+
+def survey() -> Survey:
     session = Session(SamplingOptions(interval=0.05, reset_peaks=False, functions=False))
     session.run(lambda: Clock.sleep(0.25))
     recording = session.snapshot().recording
-    statuses = [*_host(recording), *_gpus(recording), _torch()]
-    width = max(len(each.sensor) for each in statuses)
-    lines = [
-        f"{each.sensor:<{width}}  {'working' if each.working else 'missing'}  {each.detail}"
-        for each in statuses
-    ]
-    lines += [message for code, message in recording.coded_notes if code != "peak_not_reset"]
-    return "\n".join(printable(line.rstrip(), 400) for line in lines)
+    notes = [message for code, message in recording.coded_notes if code != "peak_not_reset"]
+    return Survey([*_host(recording), *_gpus(recording), _torch()], notes)
+
+
+def report() -> str:
+    """Return each sensor's status as plain text."""
+    return str(survey())
 
 
 def _status(run: Recording, sensor: str, column: str, detail: str, why_not: str = "") -> _Status:
@@ -55,7 +97,7 @@ def _host(recording: Recording) -> Iterator[_Status]:
     yield _status(recording, "RAM", "ram_bytes", ram, _why_not(recording, "ram"))
     sampled = "peaks are lower bounds; exact ones need Linux and a writable /proc/self/clear_refs"
     yield _Status("Exact peak RAM", exact, "" if exact else sampled)
-    why_not = f"{_why_not(recording, 'cpu_power')} --cpu-watts W draws an estimate."
+    why_not = f"{_why_not(recording, 'cpu_power')} {_ABOUT_WATTS}"
     yield _status(recording, "CPU power", "cpu_power_w", "{} now", why_not)
     yield _status(recording, "Child processes", "children_cpu_s", "")
     for channel in recording.channels:
@@ -78,7 +120,7 @@ def _gpu_sensors(recording: Recording, gpu: Gpu) -> Iterator[_Status]:
     power = f"{{}} of {show('_w', gpu.power_limit_w)}, {gpu.power_reading}"
     unlisted = (
         "the driver lists no memory for this process: it uses none yet, or this is a container "
-        "(try --pid=host), Windows or WSL"
+        "(try `--pid=host`), Windows or WSL"
     )
     for sensor, column, detail, why_not in (
         (QUANTITIES["vram"], "vram_bytes", f"{{}} of {show('_bytes', gpu.vram_total_bytes)}", ""),
@@ -90,7 +132,7 @@ def _gpu_sensors(recording: Recording, gpu: Gpu) -> Iterator[_Status]:
         ("Clocks", "sm_clock_mhz", "{}", ""),
         ("Throttling", "throttle_bits", "", ""),
     ):
-        yield _status(recording, f"  {sensor}", gpu.prefix + column, detail, why_not or absent)
+        yield _status(recording, _INDENT + sensor, gpu.prefix + column, detail, why_not or absent)
 
 
 def _torch() -> _Status:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from IPython.core.error import UsageError
 
 from llmprof_magic.api.comparison import Comparison
-from llmprof_magic.api.profile import Profile
+from llmprof_magic.api.profile import Profile, show_as_typed
 from llmprof_magic.api.profiler import ProgramProfiler
 from llmprof_magic.collect.program import Program
 from llmprof_magic.core import faults
@@ -46,8 +46,12 @@ class as_usage_errors:
             raise UsageError(printable(str(error), 1000)) from None
 
 
-def store(shell: Any, options: MagicOptions, result: Profile | Comparison) -> None:
+def store(
+    shell: Any, options: MagicOptions, result: Profile | Comparison, program: Program | None = None
+) -> None:
     """Leave a result in the user's variables, and in the files they asked for."""
+    if program and isinstance(result, Profile):
+        show_as_typed(result, program.typed_listing)
     name = options.name or RESULT_NAME
     before = shell.user_ns.get(name)
     shell.user_ns.update({RESULT_NAME: result, name: result})
@@ -104,7 +108,7 @@ class MagicRun(ProgramProfiler):
             identify(recording, self._program.text)
 
     def _keep(self, profile: Profile) -> None:
-        store(self._shell, self._options, profile)
+        store(self._shell, self._options, profile, self._program)
 
 
 class Code:

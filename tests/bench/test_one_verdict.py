@@ -72,6 +72,7 @@ def check(comparison, kinds):
     report, table, best = report_of(comparison), comparison.table, comparison.best
     card = report.card()
     cells = dict(zip(table.index, card.table_above.rows[1:], strict=True))
+    at = [cell.text for cell in card.table_above.rows[0]].index("Verdict")
     verdicts = dict(table.verdict.where(table.status == "ok", "failed"))
     words = {label: verdict.partition(" (")[0] for label, verdict in verdicts.items()}
     figures = table[comparison.metric]
@@ -79,9 +80,9 @@ def check(comparison, kinds):
 
     named = re.match(r"(Pick|Keep|Nothing helped.*? keep) “(.*?)”", card.headline)
     assert (named and named[2]) == best
-    assert [label for label, row in cells.items() if row[-1].colour] == [best] * bool(best)
+    assert [label for label, row in cells.items() if row[at].colour] == [best] * bool(best)
     shown = {
-        label: re.sub(r"run time, | \(run time\)", "", cells[label][-1].text) for label in cells
+        label: re.sub(r"run time, | \(run time\)", "", cells[label][at].text) for label in cells
     }
     assert shown == verdicts
     assert all(words[label] in RULED_OUT for label, kind in kinds.items() if kind in UNFIT)

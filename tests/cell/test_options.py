@@ -136,7 +136,9 @@ def test_the_help_is_a_manual_of_every_option(kernel):
 
 
 def test_the_doctor_lists_what_works_and_why_the_rest_does_not(kernel):
-    rows = {row.split("  ")[0]: row for row in kernel.ok("%llmprof_doctor").stream().splitlines()}
+    (card,) = kernel.ok("%llmprof_doctor").cards
+    assert "%llmprof_doctor --verify</code>" in card["text/html"]
+    rows = {row.split("  ")[0]: row for row in card["text/plain"].splitlines()}
     assert "working" in rows["CPU"]
     assert "working" in rows["RAM"]
     assert "missing" in rows["GPU"]

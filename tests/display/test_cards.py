@@ -94,7 +94,7 @@ def test_a_replay_and_a_roofline_say_what_their_figures_cover():
 @pytest.mark.parametrize("wrong", [1, "gpt2", {"gpt2": 1}])
 def test_what_is_no_tokenizer_is_refused_by_name(wrong):
     profile, _ = profiled(tiny().generate, **prompts(4), max_new_tokens=3)
-    with pytest.raises(OptionError, match=r"must be a tokenizer.*replay\(request=1\)"):
+    with pytest.raises(OptionError, match=r"must be a tokenizer.*pass `request=1`"):
         profile.replay(wrong)
     with pytest.raises(OptionError, match="must be a tokenizer"):
         profile.show_tokens(wrong)

@@ -19,6 +19,7 @@ from llmprof_magic.doctor import card, host, response, verification, worker
 from llmprof_magic.doctor.checks import Check, Skipped, outcome_of
 from llmprof_magic.doctor.loads import TorchLoads
 from llmprof_magic.doctor.model import ModelChecks
+from llmprof_magic.render.text import text_of
 from llmprof_magic.workers import parent
 
 SMI = """#!/bin/sh
@@ -78,7 +79,10 @@ def verdicts(report):
 @pytest.mark.slow
 @pytest.mark.timing
 def test_this_machine_agrees_and_the_report_does_not_name_it(kernel):
-    report = kernel.ok("%llmprof_doctor --verify").stream()
+    cell = kernel.ok("%llmprof_doctor --verify")
+    (shown,), printed = cell.cards, cell.stream() + cell.stream("stderr")
+    assert (printed, "%llmprof_doctor</code>" in shown["text/html"]) == ("", True)
+    report = shown["text/plain"]
     found = verdicts(report)
     assert (found.pop("Check"), found.pop("GPU")) == ("Verdict", "skipped")
     assert list(found.values()) == ["ok"] * 8, report
@@ -132,7 +136,7 @@ def test_wrong_or_missing_memory_is_found(sim, smi):
 def test_a_slow_call_of_the_driver_is_named_with_its_cost(sim):
     sim.fail("TotalEnergy", 0, delay_s=0.01)
     (costs,) = response.call_costs(the_card())
-    assert re.search(r"energy_j 1\d\.\d ms", costs.remark)
+    assert re.search(r"energy 1\d\.\d ms", costs.remark)
 
 
 @pytest.mark.usefixtures("sampling_clock")
@@ -187,6 +191,7 @@ def test_a_check_that_raises_is_off_and_its_message_names_nothing_private():
     report = verification.Verification(outcome_of("x", broken), {})
     assert not report.passed
     assert "(OSError: UUID / on HOST)" in str(report)
+    assert "(OSError: UUID / on HOST)" in text_of(report.card())
 
 
 @pytest.mark.slow

@@ -32,7 +32,8 @@ _OFFLINE = [
 
 
 class Lab:
-    def __init__(self, folder, environment=None, app="jupyterlab"):
+    def __init__(self, folder, environment=None, app="jupyterlab", *, windowed=True):
+        """Unless it is `windowed`, it renders every cell, and not only those on screen."""
         self._app, self.folder = app, folder / "notebooks"
         self.folder.mkdir()
         port = free_port()
@@ -40,7 +41,10 @@ class Lab:
         command = [sys.executable, "-m", app, "--no-browser", "--allow-root", *_OFFLINE]
         command += ["--ip=127.0.0.1", f"--port={port}", "--expose-app-in-browser"]
         settings = clean_environment(folder) | {"JUPYTER_TOKEN": self._token} | (environment or {})
-        _decline_news(Path(settings["JUPYTER_CONFIG_DIR"]))
+        config = Path(settings["JUPYTER_CONFIG_DIR"])
+        _configure(config, "apputils-extension/notification", fetchNews="false")
+        if not windowed:
+            _configure(config, "notebook-extension/tracker", windowingMode="none")
         self._log = folder / "lab.log"
         with self._log.open("w") as log:
             self._server = subprocess.Popen(
@@ -104,10 +108,10 @@ class Lab:
         return notebook
 
 
-def _decline_news(config):
-    folder = config / "lab/user-settings/@jupyterlab/apputils-extension"
-    folder.mkdir(parents=True)
-    (folder / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+def _configure(config, plugin, **settings):
+    path = config / f"lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings))
 
 
 class Notebook:

@@ -1,5 +1,7 @@
 """Lines through the magic in a real kernel, and through `llmprof run`."""
 
+import html
+import re
 import subprocess
 import sys
 
@@ -20,6 +22,34 @@ def test_the_magic_is_line_1_and_magics_are_listed_as_typed(kernel, options):
     assert column(kernel, "source") == {3: "a = 1", 4: "%env …", 6: "b = !…", 7: "a + 1"}
     assert cell.values == ["2"]
     assert 'data-line="6"' in cell.cards[0]["text/html"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", "--repeat 2"])
+def test_the_card_shows_strings_that_nothing_saved_has(kernel, options):
+    cell = kernel.ok(
+        f"%%llmprof run {options}\n"
+        "chat = [{'role': f'SECRET {1:>{2}}',  # A comment.\n  'b': '<i>'}]\n"
+        "%env SECRET=x\n"
+        "!sleep 0.3; : SECRET"
+    )
+    for card in (cell.cards[0], kernel.ok("run").of("execute_result")[0]["data"]):
+        shown = html.unescape(card["text/html"])
+        assert "chat = [{'role': f'SECRET {1:>{2}}', 'b': '<i>'}]" in shown
+        assert ("%env SECRET=x" in shown, "!sleep 0.3; : SECRET" in shown) == (True, True)
+        assert not re.search("<i>|A comment|pexpect|ptyprocess", card["text/html"])
+    kernel.ok(
+        "import pickle\n"
+        "ends = 'json html md svg trace.json speedscope.json'.split()\n"
+        "kept = [run.save(f'run.{end}').read_bytes() for end in ends]\n"
+        "kept += [pickle.dumps(run), repr(run).encode(), run.lines.to_csv().encode()]"
+    )
+    assert kernel.value("[each for each in kept if b'SECRET' in each]") == []
+
+
+def test_with_no_text_the_card_has_no_code(kernel):
+    (card,) = kernel.ok("%%llmprof --no-text\nkey = 'SECRET'\nother = 1").cards
+    assert ("line 2" in card["text/html"], "SECRET" in str(card)) == (True, False)
 
 
 def test_one_statement_has_a_row_but_no_listing(kernel):

@@ -163,8 +163,17 @@ class Program:
 
     @cached_property
     def _listing(self) -> list[SourceLine]:
-        first = min(self._owners)
-        return [each for each in listing_of(self._text or []) if each.line >= first]
+        return self._listed(with_strings=False)
+
+    @property
+    def typed_listing(self) -> list[SourceLine]:
+        """The listing with its strings. It must not go into a recording, as those are saved."""
+        return self._listed(with_strings=True)
+
+    def _listed(self, *, with_strings: bool) -> list[SourceLine]:
+        first = min(self._owners, default=0)
+        lines = listing_of(self._text or [], with_strings=with_strings)
+        return [each for each in lines if each.line >= first]
 
 
 def begin(marker: tuple[int, int]) -> None:

@@ -50,8 +50,8 @@ class Explorer(KeptPanel):
         self._link = Link(on_poll=self._resend)
         self._is_busy = False
         with_progress(functools.partial(self._warm_up, model, like))
-        rows = [widgets.HBox(self._sliders[i : i + 2]) for i in (0, 2)]
-        super().__init__([*rows, self._card, self._link, widgets.HTML(_STEADY_SLIDERS)])
+        sliders = widgets.HBox(self._sliders, layout={"flex_flow": "row wrap", "max_width": "70em"})
+        super().__init__([sliders, self._card, self._link, widgets.HTML(_STEADY_SLIDERS)])
         for slider in self._sliders:
             slider.observe(lambda _: self._ask(), "value")
 
@@ -162,5 +162,5 @@ def _slider(title: str, choices: dict[str, Any], value: object) -> Any:
         options=list(choices.items()),
         value=value,
         style={"description_width": "7.5em"},
-        layout={"width": "34em"},
+        layout={"width": "34em", "max_width": "100%"},
     )

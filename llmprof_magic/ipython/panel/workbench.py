@@ -173,8 +173,7 @@ class Workbench(KeptPanel):
         card = ""
         if self.result:
             report = report_of(self.result)
-            chart = html.chart(report.plots(300), None)
-            card = str(html.render("card", card=report.card().shortened(), chart=chart))
+            card = str(html.card(report.card().shortened(), report.plots(300)))
         self._chosen.options = [row.label for row in data.rows]
         self._chosen.index = len(data.rows) - 1 if data.rows else None
         self._removal.layout.display = None if data.rows else "none"

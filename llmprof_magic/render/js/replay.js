@@ -20,11 +20,33 @@ function greyedAfter(frame, t_s) {
   return { ...frame, panels };
 }
 
-/** Fade the part of a timeline's picture that lies after `share` of its time axis. */
-function fade(picture, share) {
+/**
+ * Put a timeline's picture into `parent`. Returns a function that takes the colour out of what lies
+ * after a share of the time axis. The titles have no colour, so they stay whole.
+ */
+function greyable(parent, picture) {
+  const box = child(parent, "div", "position:relative;width:fit-content;max-width:100%");
+  box.append(picture);
+  const veil = child(box, "div", "position:absolute;inset:0;backdrop-filter:grayscale(1)");
   const { left = 0, right = 1 } = picture.dataset;
-  const edge = `${100 * (Number(left) + share * (right - left))}%`;
-  picture.style.maskImage = `linear-gradient(to right, #000 ${edge}, #0005 ${edge})`;
+  return (share) => {
+    veil.style.left = `${100 * (Number(left) + share * (right - left))}%`;
+  };
+}
+
+/** marimo runs a script in a frame of its own, which has neither the page's theme nor our height. */
+function fitMarimosFrame() {
+  const frame = window.frameElement;
+  if (!frame?.ownerDocument.querySelector("marimo-version, marimo-filename")) return;
+  const page = frame.ownerDocument.body;
+  const fit = () => {
+    const dark = page.classList.contains("dark");
+    document.body.classList.toggle("dark", dark);
+    document.documentElement.style.colorScheme = dark ? "dark" : "light";
+    frame.style.height = `${document.documentElement.offsetHeight + 1}px`;
+  };
+  new ResizeObserver(fit).observe(document.body);
+  new MutationObserver(fit).observe(page, { attributes: true });
 }
 
 export function defineReplay(tag) {
@@ -43,6 +65,7 @@ class Replay extends HTMLElement {
     const { frame, words, readings, t_s } = await unpack(this.dataset.replay);
     const picture = this.querySelector("img");
     this.replaceChildren();
+    fitMarimosFrame();
     this.style.display = "block";
     this.classList.add("mathjax_ignore", "tex2jax_ignore");
     const controls = child(this, "div", "display:flex;gap:0.7em;align-items:center;margin:0.5em 0");
@@ -70,7 +93,7 @@ class Replay extends HTMLElement {
     ];
     const chart = child(this, tag);
     chart.dataset.llmprof = tag;
-    chart.append(picture);
+    const greyFrom = greyable(chart, picture);
 
     const show = () => {
       const at = slider.valueAsNumber - 1;
@@ -78,7 +101,7 @@ class Replay extends HTMLElement {
       now.textContent = words[at].replaceAll("\n", "↵\n");
       text.scrollTop = now.offsetTop - text.clientHeight / 2;
       for (const [tile, values] of tiles) tile.textContent = values[at];
-      fade(picture, t_s[at] / frame.end_s);
+      greyFrom(t_s[at] / frame.end_s);
       chart.show?.(greyedAfter(frame, t_s[at]));
     };
     const pause = () => {

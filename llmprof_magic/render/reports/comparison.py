@@ -11,9 +11,10 @@ from llmprof_magic.analysis.compare.comparison import ComparisonAnalysis
 from llmprof_magic.analysis.compare.notes import comparison_notes
 from llmprof_magic.analysis.compare.recommendation import headline
 from llmprof_magic.analysis.compare.rows import RowAnalysis
-from llmprof_magic.analysis.findings import findings
+from llmprof_magic.analysis.findings import Finding, findings, without_repeats
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.comparison import ComparisonData
+from llmprof_magic.data.metrics import METRICS, Metric, heading_of
 from llmprof_magic.data.units import UNKNOWN, printable, times
 from llmprof_magic.render.backends import html
 from llmprof_magic.render.charts.comparison import plots_of
@@ -27,19 +28,6 @@ from llmprof_magic.render.spec.report import BEST, MAX_FINDINGS, Card, Cell, Tab
 if TYPE_CHECKING:
     import pandas as pd
 
-_SHORT_TITLES = {
-    "run_wall_s": "Run time",
-    "ttft_s": "TTFT",
-    "tpot_s": "TPOT",
-    "ttft_p95_s": "TTFT p95",
-    "latency_p95_s": "Latency p95",
-    "gpu_energy_per_token_j": "Per token",
-    "cost_per_million_tokens": "Cost per 1M",
-    "kl_divergence": "KL",
-    "top1_agreement_pct": "Top-1",
-    "bits_per_byte": "Bits/byte",
-    "load_s": "Load",
-}
 _AGAINST_A_REFERENCE = ("kl_divergence", "top1_agreement_pct")
 _MAX_NAMES = 3
 # The card leaves these notes out, since its caption and its section of outputs say the same.
@@ -65,7 +53,7 @@ class ComparisonReport:
             headline=headline(analysis),
             table_above=self._ranking(),
             code=(best.row.code or "") if best and changed else "",
-            findings=list(self._findings().values()),
+            findings=self._findings(),
             notes_above=[
                 *self._caption({note.code for note in notes}),
                 *(note.message for note in notes if note.code not in hidden),
@@ -141,11 +129,12 @@ class ComparisonReport:
         stars = {key: analysis.decision.starred(key) for key in keys}
         rows = []
         for number, entry in enumerate(analysis.entries, 1):
-            cells = [Cell(f"{number}  {printable(entry.label, 70)}")]
-            cells += [self._figure(entry, key)._replace(best=entry in stars[key]) for key in keys]
-            rows.append([*cells, self._ratio(entry), self._verdict(entry)])
-        titles = [_SHORT_TITLES.get(key) or analysis.metrics[key].title for key in keys]
-        return Table.of(["", *titles, "Ratio", "Verdict"], rows)
+            label = Cell(f"{number}  {printable(entry.label, 70)}")
+            cells = [self._figure(entry, key)._replace(best=entry in stars[key]) for key in keys]
+            rows.append([label, *cells[:1], self._ratio(entry), self._verdict(entry), *cells[1:]])
+        titles = [_heading(analysis.metrics[key]) for key in keys]
+        # The verdict is beside the figure that it is about, so a narrow page still shows it.
+        return Table.of(["", *titles[:1], "Ratio", "Verdict", *titles[1:]], rows)
 
     def _figure(self, entry: RowAnalysis, key: str) -> Cell:
         if entry.failed and (entry.measured or entry.metrics[key] is None):
@@ -197,8 +186,9 @@ class ComparisonReport:
         )
         if "kl_divergence" in (keys := self._keys()):
             caption += (
-                f" KL and Top-1 compare next-token probabilities with those of {self._reference()}."
-                f" A row with a KL above {analysis.data.max_kl:g} counts as damaged."
+                " KL divergence and top-1 agreement compare next-token probabilities with those of "
+                f"{self._reference()}. A row with a KL divergence above {analysis.data.max_kl:g} "
+                "counts as damaged."
             )
         if "setup_s" in keys and any(map(analysis.break_even_tokens, others)):
             caption += " Set-up also shows after how many tokens the speed-up has repaid it."
@@ -210,10 +200,20 @@ class ComparisonReport:
         numbers = [number for number, entry in enumerate(entries, 1) if entry in sources]
         return f"row {numbers[0]}" if len(numbers) == 1 else "the model's reference"
 
-    def _findings(self) -> dict[str, str]:
+    def _findings(self) -> list[str]:
         """Return each kind of finding once, from the first row that has it."""
-        found: dict[str, str] = {}
+        first: dict[str, tuple[str, Finding]] = {}
         for entry in self._analysis.entries:
-            for code, message in findings(entry.analysis):
-                found.setdefault(code, f"{printable(entry.label, 70)}: {message}")
-        return dict(list(found.items())[:MAX_FINDINGS])
+            for finding in findings(entry.analysis):
+                first.setdefault(finding.code, (printable(entry.label, 70), finding))
+        shown = list(first.values())[:MAX_FINDINGS]
+        shortened = without_repeats(finding for _, finding in shown)
+        return [
+            f"{label}: {finding.message}"
+            for (label, _), finding in zip(shown, shortened, strict=True)
+        ]
+
+
+def _heading(metric: Metric) -> str:
+    """Return a column's heading. A metric that a user's sensor declared has only its title."""
+    return heading_of(metric.key) if metric.key in METRICS else metric.title

@@ -6,6 +6,7 @@ from typing import Any
 from llmprof_magic.analysis.estimate.answer import Answer, Question
 from llmprof_magic.analysis.estimate.fit import CONTEXT_BYTES
 from llmprof_magic.analysis.estimate.speed import Duration
+from llmprof_magic.data.metrics import heading_of, title_of
 from llmprof_magic.data.units import UNKNOWN, counted, scale_for, show
 from llmprof_magic.render.spec.memory import Bar, MemoryChart, Part, known_parts
 from llmprof_magic.render.spec.plots import BLUE, GREEN, OLIVE, ORANGE, RED, SKY
@@ -19,10 +20,12 @@ _BOUNDS = {
     "memory": "limited by bandwidth",
     "compute": "limited by arithmetic",
 }
+_SPEED_KEYS = ("ttft_s", "tpot_s")
+# The title and the detail of each.
 _FORECAST_TILES = {
-    "kv_cache_bytes": "KV cache, exact",
-    "peak_bytes": "Peak, an estimate",
-    "available_bytes": "Available",
+    "kv_cache_bytes": ("KV cache", "exact"),
+    "peak_bytes": ("Peak", "an estimate"),
+    "available_bytes": ("Available", ""),
 }
 _MAX_BARS = 6
 _LARGE_SCORES_SHARE = 0.1  # Of the peak, from which a kernel that holds every score is mentioned.
@@ -74,10 +77,9 @@ def card_of(answer: Answer, *, is_pending: bool = False) -> Card:
         Tile("Largest batch", _count(answer.max_batch_size, missing), f"at {prompt:,} tokens"),
         Tile("Longest prompt", _count(answer.max_prompt_tokens, missing), f"at batch {rows:,}"),
     ]
-    titles = ("First token", "Each later token")
-    for title, duration in zip(titles, _shown_speed(answer), strict=True):
+    for key, duration in zip(_SPEED_KEYS, _shown_speed(answer), strict=True):
         if duration:
-            tiles.append(Tile(title, _range(duration), _BOUNDS[duration.bound]))
+            tiles.append(Tile(title_of(key), _range(duration), _BOUNDS[duration.bound]))
     words = f"{_VERDICTS[answer.fits]} on {question.place}"
     cards = range(len(answer.needs))
     scale = max((max(each.peak_bytes, each.available_bytes) for each in answer.needs), default=0)
@@ -99,7 +101,7 @@ def card_of(answer: Answer, *, is_pending: bool = False) -> Card:
 def card_of_several(answers: Sequence[Answer]) -> Card:
     first = answers[0].question
     header = ["On", "Precision", "Verdict", "Needs", "Available", "Largest batch"]
-    header += ["Longest prompt", "First token", "Each later token"]
+    header += ["Longest prompt", *map(heading_of, _SPEED_KEYS)]
     labels = [joined(each.question.place, each.question.precision) for each in answers]
     sizes = [(need.peak_bytes, need.available_bytes) for each in answers for need in each.needs]
     scale = max(map(max, sizes), default=0)
@@ -138,7 +140,7 @@ def _cells(answer: Answer) -> list[str | Cell]:
 
 
 def _shown_speed(answer: Answer) -> tuple[Duration | None, Duration | None]:
-    """A call that does not fit has no speed to show."""
+    """Return the TTFT and the TPOT, unless the call does not fit."""
     return answer.speed if answer.speed and answer.fits is not False else (None, None)
 
 
@@ -152,7 +154,7 @@ def _count(count: int | None, missing: str) -> str:
 
 
 def _range(duration: Duration) -> str:
-    """Two digits are more than a range knows."""
+    """Return both ends to two significant digits, since an estimate is no more precise."""
     size, unit = scale_for("_s", duration.high_s)
     ends = (float(f"{end / size:.2g}") for end in (duration.low_s, duration.high_s))
     return "{:,g}–{:,g}".format(*ends) + unit  # noqa: RUF001
@@ -166,7 +168,7 @@ def _advice(answer: Answer) -> str:
 
 
 def _parts(answer: Answer, cards: Sequence[int]) -> list[Part]:
-    """The cache is divided among cards as their weights are, which is close enough to draw."""
+    """Return the parts of the peak on these cards. The cache is split in the weights' ratio."""
     outcome = answer.outcome
     assert outcome
     share = sum(outcome.loaded_bytes[card] for card in cards) / sum(outcome.loaded_bytes)
@@ -204,12 +206,16 @@ def _notes(answer: Answer) -> list[str]:
 
 
 def forecast_card(figures: Mapping[str, Any], batch: str) -> Card:
-    known = {key: title for key, title in _FORECAST_TILES.items() if figures[key] is not None}
+    tiles = [
+        Tile(title, show(key, figures[key]), detail)
+        for key, (title, detail) in _FORECAST_TILES.items()
+        if figures[key] is not None
+    ]
     fits = figures["fits"]
     return Card(
         "Forecast",
         "forecast",
         subtitle=batch,
         verdict=Verdict(_FORECASTS[fits], _COLOURS[fits], figures["reason"] or ""),
-        tiles=[Tile(title, show(key, figures[key]), key) for key, title in known.items()],
+        tiles=tiles,
     )

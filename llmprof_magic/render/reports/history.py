@@ -18,6 +18,7 @@ from llmprof_magic.analysis.history import (
     slowdown_in_words,
 )
 from llmprof_magic.analysis.run.analysis import Analysis
+from llmprof_magic.data.metrics import heading_of, title_of
 from llmprof_magic.data.recording import Kept, Recording
 from llmprof_magic.data.units import MIB, counted, printable, show
 from llmprof_magic.errors import FileError
@@ -42,19 +43,8 @@ if TYPE_CHECKING:
 _MAX_ROWS = 12
 _MAX_BARS = 300
 _MAX_SLOWER = 3
-_PANELS = {
-    "torch_end_bytes": ("VRAM in torch after each run", GREEN),
-    "ram_end_bytes": ("RAM after each run", BLUE),
-    "wall_s": ("Time", ORANGE),
-    "energy_j": ("Energy", RED),
-}
-_COLUMNS = {
-    "wall_s": "Time",
-    "energy_j": "Energy",
-    "output_tokens": "Tokens",
-    "ram_kept_bytes": "RAM kept",
-    "torch_kept_bytes": "VRAM kept",
-}
+_PANELS = {"torch_end_bytes": GREEN, "ram_end_bytes": BLUE, "wall_s": ORANGE, "energy_j": RED}
+_COLUMNS = ("wall_s", "energy_j", "output_tokens", "ram_kept_bytes", "torch_kept_bytes")
 _OF_MEMORY = ("stale_memory", "memory_leak", "duplicate_model")
 
 
@@ -77,23 +67,23 @@ class HistoryReport:
         ]
         notes = []
         if not rows:
-            notes.append("Nothing has been profiled yet. %llmprof_auto on profiles every cell.")
+            notes.append("Nothing has been profiled yet. `%llmprof_auto on` profiles every cell.")
         elif len(rows) > _MAX_ROWS:
-            notes.append(f"The last {_MAX_ROWS} of {len(rows):,} runs; .table has them all.")
+            notes.append(f"The last {_MAX_ROWS} of {len(rows):,} runs; `.table` has them all.")
         kernels = max((row["kernel"] for row in rows), default=1)
         return Card(
             title="History",
             kind="history",
             subtitle=counted(len(rows), "run") + f" in {kernels} kernels" * (kernels > 1),
             findings=slower[-_MAX_SLOWER:],
-            table_below=Table.of(["Run", "", *(_COLUMNS[key] for key in keys)], body, words=2),
+            table_below=Table.of(["Run", "", *map(heading_of, keys)], body, words=2),
             notes_below=notes,
         )
 
     def plots(self, points: int) -> PlotGrid:
         shown = list(enumerate(self._rows))[-min(points, _MAX_BARS) :]
         plots = []
-        for key, (title, colour) in _PANELS.items():
+        for key, colour in _PANELS.items():
             if known := [(number, row) for number, row in shown if row[key]]:
                 y, size = Axis.fitting(key, max(row[key] for _, row in known))
                 bars = [
@@ -101,7 +91,8 @@ class HistoryReport:
                     for n, row in known
                 ]
                 x = Axis(shown[0][0] - 0.6, max(shown[-1][0], shown[0][0] + 5) + 0.6, "run")
-                plots.append(Plot(f"{title} ({y.title})", x, Axis(0, y.high), 110, boxes=bars))
+                title = f"{title_of(key)} ({y.title})"
+                plots.append(Plot(title, x, Axis(0, y.high), 110, boxes=bars))
         return PlotGrid(in_pairs(plots))
 
     def sections(self) -> dict[str, Markup]:

@@ -29,14 +29,8 @@ class HoldersReport:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
         self._rows = [
-            dict(
-                zip(
-                    _COLUMNS,
-                    (h.names, h.kind, h.device, h.size_bytes, h.frees_bytes, h.how),
-                    strict=True,
-                )
-            )
-            for h in holdings.holders
+            {"holder": holder.names} | {key: getattr(holder, key) for key in _COLUMNS[1:]}
+            for holder in holdings.holders
         ]
 
     def card(self) -> Card:
@@ -46,7 +40,7 @@ class HoldersReport:
         notes = list(self._holdings.notes)
         if len(shown) < len(holders):
             notes.append(
-                f"The {len(shown)} largest of {len(holders)} holders; .table has them all."
+                f"The {len(shown)} largest of {len(holders)} holders; `.table` has them all."
             )
         if not holders:
             notes.append("No name holds a large object.")

@@ -7,12 +7,13 @@ from llmprof_magic.analysis.deep.layers import TypicalStep, layers_side_by_side,
 from llmprof_magic.analysis.deep.step_verdict import main_step, seconds_by_category, verdict_on_step
 from llmprof_magic.analysis.findings.waiting import contention_first
 from llmprof_magic.analysis.run.analysis import Analysis
+from llmprof_magic.data.metrics import heading_of
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import printable, show
 from llmprof_magic.render.spec.icicle import icicle_of
 from llmprof_magic.render.spec.report import Section, Table
 
-_SIZES = {"weights_bytes": "Weights", "activations_bytes": "Activations"}
+_SIZES = ("weights_bytes", "activations_bytes")
 _MAX_MODELS = 2
 _MAX_LAYERS = 3
 _MAX_COMPARED_LAYERS = 8
@@ -27,11 +28,13 @@ def traced_sections(analysis: Analysis) -> list[Section]:
     for model in models[:_MAX_MODELS]:
         own = [step for step in steps if step.model == model]
         layers = largest_layers(own)
-        notes = ["Click a block to zoom, and the top one to go back."] if layers else []
+        notes = []
         if layers and not analysis.recording.calibration:
-            notes.append("Call .explain() to compare these layers with the device's roofline.")
+            notes.append(
+                "The result's `.explain` method compares these layers with the device's roofline."
+            )
         if len(models) > _MAX_MODELS:
-            notes.append(f"{len(models)} models were traced; .layers has them all.")
+            notes.append(f"{len(models)} models were traced; the result's `.layers` has them all.")
         step = main if main and main.model == model else own[-1]
         categories = category_table({step.phase: step.operators for step in own})
         verdict = verdict_on_step(analysis, step)
@@ -53,17 +56,15 @@ def largest_layers(steps: Sequence[TypicalStep]) -> Table | None:
         for step in steps
         for row in sorted(step.layers, key=lambda row: -row["duration_s"])[:_MAX_LAYERS]
     ]
-    columns = {"duration_s": "Time", "share_pct": "Share"}
-    columns |= {key: title for key, title in _SIZES.items() if any(row[key] for row in rows)}
-    if any(row["roof_pct"] for row in rows):
-        columns["roof_pct"] = "Of its roof"
-    elif any(row["bytes_per_s"] for row in rows):
-        columns["bytes_per_s"] = "Reads"
+    columns = ["duration_s", "share_pct"]
+    columns += [key for key in _SIZES if any(row[key] for row in rows)]
+    # The bandwidth stands in for the share of the roofline until the device has been measured.
+    columns += [key for key in ("roof_pct", "bytes_per_s") if any(row[key] for row in rows)][:1]
     body = [
         [row["phase"], _name(row["module"]), *(show(k, row[k]) if row[k] else "" for k in columns)]
         for row in rows
     ]
-    return Table.of(["Phase", "Largest layers", *columns.values()], body, words=2)
+    return Table.of(["Phase", "Largest layers", *map(heading_of, columns)], body, words=2)
 
 
 def _name(module: str) -> str:
@@ -114,5 +115,5 @@ def compared_sections(recordings: Mapping[str, Recording]) -> list[Section]:
     keys.sort(key=lambda key: key[0])
     body = [[key[0], _name(key[1]), *(cell(found[key], label) for label in labels)] for key in keys]
     table = Table.of(["Phase", "Layer", *(printable(label, 30) for label in labels)], body, words=2)
-    note = "Few steps were traced, so a small difference may be noise. .layers has every layer."
+    note = "Few steps were traced, so a small difference may be noise. `.layers` has every layer."
     return [Section("The layers that differ most", "", [], list(filter(None, [table])), note)]

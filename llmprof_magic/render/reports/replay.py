@@ -33,7 +33,7 @@ class ReplayView:
         tokenizer: Any = None,
         words: list[str] | None = None,
     ) -> None:
-        check_tokenizer(tokenizer, " To choose a request, write replay(request=1).")
+        check_tokenizer(tokenizer, " To choose a request, pass `request=1`.")
         rows = analysis.tokens.requests
         usable = [number for number, row in enumerate(rows) if row.request.output_tokens]
         if not usable:

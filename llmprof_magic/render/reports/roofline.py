@@ -44,7 +44,8 @@ def plots_of(roofline: Roofline) -> PlotGrid:
 
 
 def table_of(roofline: Roofline) -> Table | None:
-    header = ["Phase", "Bound by", "Time", "Bandwidth (MBU)", "Compute (MFU)", "Speed", "Best here"]
+    header = ["Phase", "Bound by", "Time", "Bandwidth (MBU)", "Compute (MFU)"]
+    header += ["Throughput", "Throughput at the roof"]
     rows = [
         [
             phase.name,
@@ -64,3 +65,8 @@ def html_of(
     chart = html.chart_with_picture(plots_of(roofline), scale)
     values = {"table": table_of(roofline), "layers": layers, "notes": roofline.notes}
     return html.render("explanation", chart=chart, verdict=verdict or roofline.verdict, **values)
+
+
+def html_of_verdict(verdict: str) -> Markup:
+    """Return the explanation of a run to which no roofline applies."""
+    return html.render("explanation", verdict=verdict, table=None, chart="", layers=None, notes=())

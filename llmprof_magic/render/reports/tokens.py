@@ -62,13 +62,15 @@ def check_tokenizer(tokenizer: Any, hint: str) -> None:
 
 
 def coloured_text(analysis: Analysis, tokenizer: Any, limit: int | None) -> ColouredText:
-    check_tokenizer(tokenizer, " To show fewer tokens, write show_tokens(limit=100).")
+    check_tokenizer(tokenizer, " To show fewer tokens, pass `limit=100`.")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise OptionError(f"The limit must be a number of tokens or None, not {limit!r}.")
     rows = [(n, row) for n, row in enumerate(analysis.tokens.requests) if row.request.token_ids]
     if not rows:
         if analysis.summary["output_tokens"]:
-            raise LLMProfError("This run kept no tokens: it had --no-text, or stopped mid-search.")
+            raise LLMProfError(
+                "This run kept no tokens: it had `--no-text`, or stopped during a beam search."
+            )
         raise LLMProfError("This run generated no tokens.")
     fast_s, slow_s = _colour_scale([token_latencies_s(row) for _, row in rows])
     tokenizers = dict(tokenizer) if isinstance(tokenizer, Mapping) else {}
@@ -98,7 +100,7 @@ def coloured_text(analysis: Analysis, tokenizer: Any, limit: int | None) -> Colo
         texts.append("".join(text for text, _, _ in parts))
     notes = []
     if shown < kept:
-        notes.append(f"The first {shown:,} of {kept:,} tokens; limit=None shows all.")
+        notes.append(f"The first {shown:,} of {kept:,} tokens; `limit=None` shows all.")
     markup = html.render("tokens", blocks=blocks, notes=notes, fast_s=fast_s, slow_s=slow_s)
     return ColouredText(str(markup), "\n\n".join(texts + notes))
 
@@ -120,7 +122,7 @@ def _word(text: str, position: int, latencies_s: Floats, fast_s: float, slow_s: 
 
 def local_tokenizer(name: str) -> Any:
     """Open a tokenizer from a folder or the hub's cache. Opening it by id might go online."""
-    remedy = "Pass it: show_tokens(tokenizer)."
+    remedy = "Pass the tokenizer to `.show_tokens` as its first argument."
     try:
         if (tokenizer := uninterrupted(lambda: _open_tokenizer(name))) is not None:
             return tokenizer

@@ -11,7 +11,7 @@ from llmprof_magic.analysis.deep.layers import operator_rows
 from llmprof_magic.analysis.findings import Finding
 from llmprof_magic.analysis.metrics.gpu_steps import LAUNCH_BOUND_BELOW_PCT, LAUNCH_REMEDY
 from llmprof_magic.analysis.run.analysis import Analysis
-from llmprof_magic.data.metrics import Metrics
+from llmprof_magic.data.metrics import Metrics, title_of
 from llmprof_magic.data.traces import TraceTotals
 from llmprof_magic.data.units import printable, show
 from llmprof_magic.errors import FileError
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MAX_OPERATORS = 8
-_COLUMNS = {"category": "Category", "calls": "Calls", "duration_s": "Time", "share_pct": "Share"}
+_COLUMNS = ("category", "calls", "duration_s", "share_pct")
 
 
 class TraceReport:
@@ -56,7 +56,7 @@ class TraceReport:
     def card(self) -> Card:
         totals = self._totals
         shown = {key: show(key, value) for key, value in self.summary.items()}
-        tiles = [Tile("Span", shown["wall_s"], "first to last operator")]
+        tiles = [Tile(title_of("wall_s"), shown["wall_s"], "first to last operator")]
         if totals.kernels is not None:
             tiles.append(Tile("GPU busy", shown["gpu_busy_pct"], shown["gpu_busy_s"]))
             tiles.append(Tile("Kernels", shown["kernels"]))
@@ -64,7 +64,7 @@ class TraceReport:
             [printable(row["name"], 48), *(html.cell_text(key, row[key]) for key in _COLUMNS)]
             for row in self._rows[:_MAX_OPERATORS]
         ]
-        longest = Table.of(["Longest", *_COLUMNS.values()], body, words=2)
+        longest = Table.of(["Longest", *map(title_of, _COLUMNS)], body, words=2)
         found = filter(None, [category_table({"Time": self._rows}), longest])
         where = "on the host" if totals.kernels is None else "on the GPU"
         return Card(

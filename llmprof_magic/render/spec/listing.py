@@ -10,6 +10,7 @@ from llmprof_magic.analysis.run.lines import line_rows
 from llmprof_magic.data.channels import MIN_COUNTER_INTERVAL_S
 from llmprof_magic.data.functions import Stay
 from llmprof_magic.data.lines import SourceLine, Visit
+from llmprof_magic.data.metrics import heading_of
 from llmprof_magic.data.units import MIB, counted, show
 from llmprof_magic.render.spec.functions import chosen_functions, nested
 from llmprof_magic.render.spec.totals import summed_title
@@ -20,13 +21,13 @@ _INDENT = 3  # Of a function under its caller, in letters.
 _CHART_PIXELS = 800
 _MAX_STRETCHES = 40  # For each line, to keep the card small.
 _MIN_SHARE_PCT = 0.5  # A line that took less of the time shows no share and no energy.
-_COLUMNS = {
-    "ram_increase_bytes": "RAM",
-    "torch_increase_bytes": "In torch",
-    "gpu_energy_j": "GPU energy",
-    "cpu_energy_j": "CPU energy",
-    "output_tokens": "Tokens",
-}
+_KEYS = (
+    "ram_increase_bytes",
+    "torch_increase_bytes",
+    "gpu_energy_j",
+    "cpu_energy_j",
+    "output_tokens",
+)
 
 
 class ListedLine(NamedTuple):
@@ -70,7 +71,8 @@ def listing_of(analysis: Analysis, functions: Functions) -> Listing | None:
     if len(shown) > _MAX_ROWS:
         longest = sorted(rows, key=lambda line: -rows[line]["duration_s"])[:_MAX_ROWS]
         shown = sorted([n for n in longest if (rows[n]["share_pct"] or 0) >= 0.1] or longest)
-        remarks.append(f"The {len(shown)} longest of {len(rows):,} lines; .lines has them all.")
+        longest_of = f"The {len(shown)} longest of {len(rows):,} lines"
+        remarks.append(f"{longest_of}; the result's `.lines` has them all.")
     if rows:
         by_line = functions.by_line()
         callees = {line: by_line.get(line, []) for line in shown if line in rows}
@@ -85,7 +87,7 @@ def listing_of(analysis: Analysis, functions: Functions) -> Listing | None:
     if len(analysis.runs) > 1:
         remarks.append(f"Times and tokens are sums over {counted(len(analysis.runs), 'run')}.")
     every_row = [*rows.values(), *(branch.row for branch in few)]
-    keys = [key for key in _COLUMNS if any(_figure(row, key) for row in every_row)]
+    keys = [key for key in _KEYS if any(_figure(row, key) for row in every_row)]
     pixel_s = recording.wall_s / _CHART_PIXELS
     visits = defaultdict(list)
     for visit in recording.visits:
@@ -112,7 +114,7 @@ def listing_of(analysis: Analysis, functions: Functions) -> Listing | None:
         share_pct, own = row.get("share_pct") or 0, _stretches(visits[line], pixel_s)
         listed.append(ListedLine(line, code.indent, code.text, share_pct, figures, own))
         listed += function_rows(line, code.indent)
-    titles = [summed_title(analysis, key, _COLUMNS[key]) for key in keys]
+    titles = [summed_title(analysis, key, heading_of(key)) for key in keys]
     return Listing(["Time", "Share", *titles], listed, " ".join(remarks))
 
 
