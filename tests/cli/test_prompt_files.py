@@ -49,6 +49,11 @@ def test_unicode_is_read_however_short_or_odd_the_text(read, text, encoding):
     [
         ("cp1252", "Não sei, é uma questão"),
         ("cp1252", "What does £5 buy?"),
+        ("cp1252", "What's 5 \N{MULTIPLICATION SIGN} 3?"),
+        ("cp1252", "Qual è la città più bella d'Italia?"),
+        ("cp1250", "Dlaczego niebo jest niebieskie, proszę?"),
+        ("cp1255", "למה השמיים כחולים?"),
+        ("cp949", "하늘은 왜 파란가요?"),
         ("cp1251", "Почему небо голубое?"),
         ("cp932", "空はなぜ青いのですか。"),
     ],

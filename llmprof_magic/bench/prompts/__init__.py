@@ -4,7 +4,6 @@ import contextlib
 import csv
 import gzip
 import io
-import math
 import os
 import re
 import warnings
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from llmprof_magic.bench.prompts import json_values, tables
+from llmprof_magic.bench.prompts.encodings import encoding_of
 from llmprof_magic.bench.prompts.headers import delimited_header
 from llmprof_magic.bench.prompts.records import Found, NoPromptError, Prompt, lines_of
 from llmprof_magic.core.threads import with_cleanup
@@ -25,12 +25,6 @@ from llmprof_magic.options import checked_count
 
 _MOST_SKIPPED_AT_START = 1000  # After so many records without a prompt, the column is wrong.
 _NOT_TEXT = "it is not text, Parquet, Arrow or xlsx; if it is text, name its encoding (--encoding)"
-# Of those that fit a file equally well, the first is taken.
-_ENCODINGS = (
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"),
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"),
-)
-_MOST_CHAOS = 0.2  # charset-normalizer's usual limit on how garbled a text may look.
 _CONTROL_CHARACTERS = re.compile(r"[\0-\x06\x0e-\x19]")
 
 
@@ -142,7 +136,8 @@ def _opened(file: Path, stack: contextlib.ExitStack) -> tuple[IO[bytes], str]:
 
 def _as_text(content: IO[bytes], encoding: str | None, notes: list[Note]) -> IO[str]:
     if encoding is None:
-        encoding = _encoding_of(_sample_of(content))
+        if (encoding := encoding_of(content)) is None:
+            raise FileError(_NOT_TEXT)
         if "utf" not in encoding:
             guess = f"The prompts' encoding was guessed as {encoding}. Use --encoding to set it."
             notes.append(Note("encoding_guessed", guess))
@@ -150,35 +145,6 @@ def _as_text(content: IO[bytes], encoding: str | None, notes: list[Note]) -> IO[
         return io.TextIOWrapper(content, encoding)
     except LookupError:
         raise FileError(f"there is no encoding {encoding!r}") from None
-
-
-def _sample_of(content: IO[bytes]) -> bytes:
-    """Return up to the first MiB, without cutting a character in two."""
-    sample = content.read(MIB)
-    content.seek(0)
-    if len(sample) < MIB:
-        return sample
-    # In each of our encodings, a byte below "0" at such a place is the end of a character.
-    return sample[: next((end for end in range(MIB, 0, -4) if sample[end - 1] < ord("0")), MIB)]
-
-
-def _encoding_of(sample: bytes) -> str:
-    """Rank charset-normalizer's matches. Its own choice may reject valid UTF-8 that looks odd."""
-    import charset_normalizer
-
-    matches = charset_normalizer.from_bytes(
-        sample, threshold=math.inf, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
-    )
-    ranked = []
-    for match in matches:
-        name = min(match.could_be_from_charset, key=_ENCODINGS.index)
-        # UTF-16 without a byte order mark can also be valid UTF-8, but then it has NULs.
-        is_certain = match.bom or (name == "utf_8" and b"\0" not in sample)
-        if is_certain or match.chaos < _MOST_CHAOS:
-            ranked.append((not is_certain, match.chaos, _ENCODINGS.index(name)))
-    if not ranked:
-        raise FileError(_NOT_TEXT)
-    return _ENCODINGS[min(ranked)[-1]]
 
 
 def _prompts_in(text: IO[str], suffix: str, column: str | None) -> Iterator[Found]:

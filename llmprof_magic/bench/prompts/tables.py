@@ -55,7 +55,7 @@ def _library(name: str, kind: str) -> Iterator[Any]:
         module = importlib.import_module(name)
     except ImportError as error:  # It may also be installed, and too old for this NumPy.
         command = f"pip install --upgrade {name.partition('.')[0]}"
-        raise FileError(f"{kind} needs a library ({describe(error)}): {command}") from None
+        raise FileError(f"{kind} needs a library ({describe(error)}): `{command}`") from None
     try:
         yield module
     except (FileError, MemoryError):
