@@ -135,7 +135,8 @@ class SweepDriver:
             with_cleanup(work, cleanup)
         except KeyboardInterrupt:
             if self._result and not self._store:
-                print("The results so far are in llmprof_magic.history()[-1].", file=sys.stderr)
+                message = "The results so far are in `llmprof_magic.history()[-1]`."
+                print(message, file=sys.stderr)
             raise
         result: ResultT = self._result
         return result

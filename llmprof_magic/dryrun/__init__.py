@@ -52,7 +52,7 @@ def has_room() -> bool:
 def _ask(task: str, *arguments: object) -> Any:
     for library in ("torch", "transformers"):
         if not importlib.util.find_spec(library):
-            raise LLMProfError(f"a dry run needs {library}: pip install 'llmprof-magic[models]'")
+            raise LLMProfError(f"a dry run needs {library}: `pip install torch transformers`")
     worker, answers = Resident(residence, os.environ | _ENVIRONMENT), list[Any]()
     worker.time_out_in(_RUN_TIMEOUT_S + (0 if residence.is_warm else _START_TIMEOUT_S))
     failure = worker.run(_ANSWER, (task, arguments), answers.append)

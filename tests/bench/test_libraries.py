@@ -55,7 +55,7 @@ HQQ_CACHE = {"cache": "quantized", "generate_kwargs": {"cache_config": {"backend
 def test_an_old_library_gets_a_command_that_replaces_it(folder, install, name, version, variant):
     install(name, version)
     error = error_of(folder, variant)
-    wanted = Requirement(re.search(r'pip install --upgrade "(.+)"$', error)[1])
+    wanted = Requirement(re.search(r'pip install --upgrade "(.+)"`$', error)[1])
     needed = getattr(import_utils, f"{name.upper()}_MIN_VERSION")
     assert wanted.name == name
     assert (version in wanted.specifier, needed in wanted.specifier) == (False, True)

@@ -28,15 +28,15 @@ def this_machine(cards: int) -> Machine:
     gpus = [each for each in Analysis(recording).gpus if each.gpu.vram_total_bytes]
     if cards > max(len(gpus), 1):
         found = counted(len(gpus), "GPU")
-        raise OptionError(f"This machine has {found}, not {cards}. Name a card with gpu=.")
+        raise OptionError(f'This machine has {found}, not {cards}. Name a card, as in `gpu="T4"`.')
     if not gpus:
         limit = recording.ram_limit_bytes or 0
         return Machine(Device("this CPU", limit), (limit - (recording.others_ram_bytes or 0),))
     names = list(dict.fromkeys(each.gpu.name for each in gpus[:cards]))
     if names[1:]:
         raise OptionError(
-            f"An estimate splits a model only over cards of one kind, and this machine has "
-            f"{listed(names)}. Name one with gpu=."
+            "An estimate splits a model only over cards of one kind, and this machine has "
+            f'{listed(names)}. Name one, as in `gpu="{names[0]}"`.'
         )
     in_torch = {f"cuda:{i}": each.reserved_bytes for i, each in torch_cuda.allocators().items()}
     rooms, held = [], 0
@@ -48,7 +48,7 @@ def this_machine(cards: int) -> Machine:
         held += ours
     note = (
         f"This process already holds {show('_bytes', held)} of VRAM, which is counted as "
-        "available. %llmprof_memory says what holds it."
+        "available. `%llmprof_memory` says what holds it."
     )
     notes = [note] if held > GIB else []
     if len(gpus) > cards:

@@ -9,7 +9,7 @@ from llmprof_magic.bench.load.plan import LoadPlan
 from llmprof_magic.bench.load.sender import Sender
 from llmprof_magic.bench.pool import Pool
 from llmprof_magic.bench.repeat.trial import collect_if_due
-from llmprof_magic.collect.events.evidence import watch_bodies
+from llmprof_magic.collect.events.body_hooks import watch_bodies
 from llmprof_magic.collect.session import Session
 from llmprof_magic.core.clock import Clock
 from llmprof_magic.core.patches import Patches
@@ -25,7 +25,7 @@ from llmprof_magic.options import SamplingOptions
 _MAX_STALE_CONNECTIONS = 128
 _BOUND_ELSEWHERE = (
     "The function uses an object that is bound to another event loop. Create it again, or use "
-    "%%llmprof --sweep r=1,2,4 --rate r, whose body awaits on the kernel's own loop."
+    "`%%llmprof --sweep r=1,2,4 --rate r`, whose body awaits on the kernel's own loop."
 )
 
 

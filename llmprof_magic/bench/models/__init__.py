@@ -37,7 +37,7 @@ def compare_models(
     if executor is not None and not isinstance(executor, Executor):
         raise OptionError(
             f"The executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
-            "For a Dask client, pass client.get_executor(pure=False)."
+            "For a Dask client, pass what its `.get_executor(pure=False)` returns."
         )
     refuse_unknown(options, ModelOptions, GridOptions, RepeatOptions, SamplingOptions)
     grid = Grid(models, options, metric)

@@ -94,7 +94,7 @@ def _import_offline(library: str) -> None:
     except Exception as error:  # Most often, it was made for an older torch.
         raise LLMProfError(
             f"{library} cannot be imported with torch {torch.__version__} ({describe(error)}). "
-            f"Try: pip install --upgrade {library}"
+            f"Try `pip install --upgrade {library}`."
         ) from None
     finally:
         constants.HF_HUB_OFFLINE = before

@@ -17,7 +17,7 @@ def require(module: str, user: str, package: str | None = None) -> None:
     """Raise an error with the command to run, unless the library is installed and new enough."""
     package = package or module
     if not importlib.util.find_spec(module):
-        raise LLMProfError(f"{user} needs a library that is missing: pip install {package}")
+        raise LLMProfError(f"{user} needs a library that is missing: `pip install {package}`")
     if advice := _advice_if_old(package, user):
         raise LLMProfError(advice)
 
@@ -55,5 +55,5 @@ def _advice_if_old(package: str, user: str) -> str | None:
         return None
     return (
         f"{user} needs {package} {oldest} or later, but {installed} is installed: "
-        f'pip install --upgrade "{package}>={oldest}"'
+        f'`pip install --upgrade "{package}>={oldest}"`'
     )

@@ -57,7 +57,7 @@ def _load(job: Job) -> tuple[Workload, Recording]:
     except Exception as error:
         missing = error.name if isinstance(error, ImportError) else None
         if missing in ("torch", "transformers", "huggingface_hub"):
-            remedy = "Install torch and transformers, or llmprof-magic[models]."
+            remedy = "Run `pip install torch transformers`."
             raise OptionError(f"{describe(error)}. {remedy}") from None
         cause = libraries.outdated_library(error) or f"Loading failed ({describe(error)})."
         raise LLMProfError(cause) from None
