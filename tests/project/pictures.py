@@ -32,6 +32,12 @@ EXAMPLES = {
     "ranks": cells("docs/processes.md"),
 }
 
+# Where a whole card is too tall: the elements at the top and at the bottom of the picture.
+CROPS = {
+    "time": (".llmprof-card details[open]", ".llmprof-card details[open]"),
+    "ship": (".jp-Cell >> nth=1", ".jp-Cell >> nth=2 >> .llmprof-card table"),
+}
+
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
@@ -55,8 +61,9 @@ def test_an_example_shows_its_card(name, lab, chromium):
     for picture in page.locator(".llmprof-card llmprof-chart-v1 img").all():
         picture.wait_for(state="hidden")  # The interactive chart takes its place.
     assert page.locator(".jp-Cell .llmprof-card").count() == len(shown)
-    first, last = (page.locator(".jp-Cell").nth(n).bounding_box() for n in (1, len(shown)))
-    clip = first | {"height": last["y"] + last["height"] - first["y"]}
+    edges = CROPS.get(name, (".jp-Cell >> nth=1", f".jp-Cell >> nth={len(shown)} >> .llmprof-card"))
+    top, bottom = (page.locator(each).first.bounding_box() for each in edges)
+    clip = top | {"height": bottom["y"] + bottom["height"] + 4 - top["y"]}
     page.screenshot(path=ROOT / f"docs/images/{name}.png", clip=clip)
     page.close()
     lab.stop_kernels()

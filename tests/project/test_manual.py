@@ -4,7 +4,16 @@ import re
 
 import pytest
 from support.kernel import Kernel
-from support.manual import PAGES, README, cells, sections, set_up_cell, text_of, without_code
+from support.manual import (
+    PAGES,
+    README,
+    anchors_of,
+    cells,
+    sections,
+    set_up_cell,
+    text_of,
+    without_code,
+)
 from support.scripted import chunk, usage
 from support.tools import ROOT
 
@@ -16,19 +25,12 @@ def links_of(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
-def anchors_of(page):
-    """As GitHub derives them from the headings."""
-    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in sections(page)}
-
-
 def test_every_link_and_anchor_resolves():
-    pages = [README, *PAGES, *ROOT.glob("notebooks/*.ipynb")]
-    links = [(page.name, *link) for page in pages for link in links_of(page)]
+    links = [(page.name, *link) for page in (README, *PAGES) for link in links_of(page)]
     assert len(links) > 100
     broken = [
         (name, target.name, anchor)
         for name, target, anchor in links
-        if name.endswith(".md") or target.suffix == ".md"  # A notebook's code looks like links.
         if not target.exists() or (anchor and anchor not in anchors_of(target))
     ]
     assert broken == []

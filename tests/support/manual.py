@@ -27,6 +27,11 @@ def sections(page):
     return {each[1]: text[each.end() : end] for each, end in zip(headings, ends, strict=True)}
 
 
+def anchors_of(page):
+    """As GitHub derives them from the headings."""
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in sections(page)}
+
+
 def cells_in(text):
     return [code for language, code in _FENCE.findall(text) if language == "python"]
 
