@@ -24,7 +24,7 @@ Bundle = tuple[dict[str, Any], dict[str, Any]]
 # A cell may add 150 kB to a saved notebook. Scripts and the widget's state take the other 20 kB.
 MAX_BYTES = 130_000
 # The points per line and the picture's scale. They are tried in this order until the card fits.
-_QUALITIES = ((2400, 1.5), (600, 1.5), (300, 1.25), (150, 1.0), (50, 0.75), (16, 0.5))
+_QUALITIES = ((2400, 1.5), (600, 1.5), (400, 1.25), (150, 1.0), (50, 0.75), (16, 0.5))
 # A chart whose data is larger than this would also make too large a picture, so it is not drawn.
 _MAX_PACKED_BYTES = 18_200
 
@@ -41,10 +41,14 @@ def bundle_of(report: Report, max_bytes: int = MAX_BYTES, *, as_picture: bool = 
     if not has_room():  # matplotlib and BLAS may abort or hang if an allocation fails.
         return data | {"text/html": str(html.card(card, report.plots(150)))}, {}
     finest = report.plots(_QUALITIES[0][0])
+    tried = None
     for points, scale in _QUALITIES:
         grid = coarser(finest, points)
-        if points != _QUALITIES[-1][0] and _packed_bytes(grid) > _MAX_PACKED_BYTES:
+        size = _packed_bytes(grid)
+        is_too_large = size > _MAX_PACKED_BYTES and points != _QUALITIES[-1][0]
+        if is_too_large or (size, scale) == tried:  # A short run has no points to drop.
             continue
+        tried = size, scale
         leading, folded = split(grid)
         pictures = drawing.card_pictures(card if as_picture else None, leading, scale, folded)
         data["text/html"] = str(html.card(card, grid, (pictures.chart, pictures.folded)))

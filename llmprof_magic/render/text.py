@@ -41,7 +41,8 @@ def _fold_lines(fold: Fold) -> list[str]:
 
 def _tile_lines(tiles: list[Tile]) -> list[str]:
     width = max((len(tile.title) for tile in tiles), default=0)
-    return [f"{t.title:<{width}}  {t.value:>9}  {t.detail}".rstrip() for t in tiles]
+    widest = max([9, *(len(tile.value) for tile in tiles)])
+    return [f"{t.title:<{width}}  {t.value:>{widest}}  {t.detail}".rstrip() for t in tiles]
 
 
 def _memory_lines(memory: MemoryChart | None) -> list[str]:

@@ -153,7 +153,7 @@ def test_the_plot_has_bars_fronts_and_timelines(comparison):
     assert titles[1:4] == [
         "Throughput against latency",
         "Throughput against memory",
-        "Tokens generated",
+        "Output tokens",
     ]
 
 

@@ -29,6 +29,6 @@ def test_the_picture_shows_vram_and_power(gpus, page, tmp_path, monkeypatch):
         page.set_viewport_size({"width": 1100, "height": 1500})
         notebook = lab.new(page, SET_UP, CELL)
         notebook.run_all()
-        notebook.wait_for(".llmprof-card").locator("img").wait_for(state="hidden")
-        assert {"vram", "power"} <= notebook.points(".llmprof-card").keys()
+        notebook.wait_for(".llmprof-card").locator("img").first.wait_for(state="hidden")
+        assert {"vram", "power"} <= notebook.points(".llmprof-card >").keys()
         page.locator(".jp-Cell").nth(1).screenshot(path=ROOT / "docs/images/gpu-card.png")

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.charts import until
 from support.kernel import Kernel
-from support.lab import Lab
+from support.lab import CHART, Lab
 from support.lessons import LESSONS, run_lesson
 from support.tools import clean_environment
 
@@ -43,10 +43,66 @@ def test_the_live_chart_and_the_card_show_the_cards_that_the_cell_uses(gpus, pag
             (lab.folder / "release").touch()
             until(lambda: not (lab.folder / "release").exists())
         until(lambda: page.locator(".llmprof-card").count() == 2)
+        page.get_by_text("Each GPU").click()
         first, later = page.locator(".llmprof-card").all_inner_texts()
     assert re.search(r"GPU 0 \(Tesla T4\)\s+3\.10 GiB of 15\.0 GiB", first)
     assert re.search(r"GPU 1 \(Tesla T4\)\s+5\.10 GiB of 15\.0 GiB", first)
     assert re.search(r"Peak VRAM\s+7\.10 GiB", later)
+
+
+GENERATING = """%%llmprof
+blocks = [hold(2**30, device) for device in {}]
+while not os.path.exists("release"): generate(model, 5, new=20)"""
+# Where the parts of an output are, in pixels below the top of its cell.
+PLACES = f"""(output) => {{
+    const cell = output.closest(".jp-Cell").getBoundingClientRect();
+    const box = (element) => element.getBoundingClientRect();
+    const tops = [...output.querySelector(".llmprof-tiles").children].map((tile) => box(tile).top);
+    const sentence = box(output.querySelector(".llmprof-headline"));
+    const chart = box(output.querySelector("{CHART}"));
+    return {{
+        text: output.innerText,
+        rows_of_tiles: new Set(tops).size,
+        sentence_top: sentence.top - cell.top,
+        chart_height: chart.height,
+        chart_end: chart.bottom - cell.top,
+        room: output.closest(".jp-WindowedPanel-outer").clientHeight,
+    }};
+}}"""
+HINT_PX = 18  # The hint on zooming, below the labels of the time axis.
+
+
+@pytest.mark.browser
+@pytest.mark.cuda("2xT4")
+def test_a_run_fits_a_window_of_1280_by_720_while_it_runs_and_afterwards(gpus, page, tmp_path):
+    page.set_viewport_size({"width": 1280, "height": 720})
+    set_up = SET_UP.format("T4") + "\nmodel = slow_model(gpus, 0.02, 0.02)\ngenerate(model, 5);"
+    cells = [GENERATING.format(["cuda:1"]), GENERATING.format(["cuda:0", "cuda:1"])]
+    with Lab(tmp_path) as lab:
+        notebook = lab.new(page, set_up, *cells)
+        page.evaluate("jupyterapp.shell.expandLeft()")  # With less width, more would wrap.
+        notebook.command("notebook:run-cell-and-select-next")
+
+        def places(output, within):
+            until(lambda: list(notebook.points(within)) == ["spans", "vram", "power", "cpu"])
+            until(lambda: output.evaluate(PLACES)["chart_height"] > 300)
+            return output.evaluate(PLACES)
+
+        for number in (1, 2):
+            notebook.command("notebook:run-cell-and-select-next")
+            live = notebook.wait_for(".llmprof-live")
+            until(lambda live=live: "TPOT" in live.inner_text())
+            before = places(live, ".llmprof-live")
+            (lab.folder / "release").touch()
+            card = page.locator(".jp-Cell").nth(number).locator(".llmprof-card")
+            card.scroll_into_view_if_needed()
+            card.locator("img").first.wait_for(state="hidden")
+            (lab.folder / "release").unlink()
+            after = places(card, ".llmprof-card >")
+            for found in (before, after):
+                assert found["rows_of_tiles"] == 1, found
+                assert found["chart_end"] - HINT_PX <= found["room"], found
+            assert after["sentence_top"] == pytest.approx(before["sentence_top"], abs=2)
 
 
 def live_cards(page):

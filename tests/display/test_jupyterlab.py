@@ -70,7 +70,7 @@ def libraries_received(page):
 def finish(lab, notebook):
     (lab.folder / "release").touch()
     card = notebook.wait_for(CARD)
-    card.locator("img").wait_for(state="hidden")
+    card.locator("img").first.wait_for(state="hidden")
     return card
 
 
@@ -78,7 +78,7 @@ def finish(lab, notebook):
     ("cards", "panels"),
     [
         pytest.param(0, ["cpu", "ram"], marks=pytest.mark.slow),
-        (1, ["vram", "power", "util", "cpu", "ram"]),
+        (1, ["vram", "power", "cpu", "ram"]),
     ],
 )
 def test_the_chart_gains_points_before_a_fresh_kernels_first_cell_ends(lab, page, cards, panels):
@@ -93,10 +93,10 @@ def test_the_chart_gains_points_before_a_fresh_kernels_first_cell_ends(lab, page
     card = finish(lab, notebook)
     assert ("No VRAM" in card.inner_text()) == (cards == 0)
     assert "--cpu-watts" not in card.inner_text()
-    card.locator(".llmprof-unmeasured summary").click()
+    card.locator("summary", has_text="token readings").click()
     assert "For another engine" in card.inner_text()
     assert page.locator(".llmprof-live").count() == 0
-    assert notebook.points(CARD)["ram"] > first["ram"]
+    assert notebook.points(f"{CARD} >")["ram"] > first["ram"]
     assert "Peak RAM" in card.inner_text()
     assert page.evaluate("window.Bokeh") is None
 
@@ -112,11 +112,11 @@ def test_eight_gpus_fit_600_px_in_both_themes_and_the_notebook_stays_small(lab, 
     for legend in card.locator(".bk-Legend:visible").all():
         box, edge = legend.bounding_box(), card.bounding_box()
         assert box["x"] + box["width"] <= edge["x"] + edge["width"] + 1
-    assert card.get_by_text("GPU 7", exact=True).count() == 3
+    assert card.get_by_text("GPU 7", exact=True).count() == 2
 
     def ink():
         title = "(chart) => chart.panels.get('ram').parts.get('title').text_color"
-        return card.locator(CHART).evaluate(title)
+        return card.locator(CHART).first.evaluate(title)
 
     assert ink().startswith("rgba(0, 0, 0")
     notebook.use_theme("JupyterLab Dark")
@@ -141,8 +141,11 @@ def test_a_reopened_notebook_shows_the_picture_with_no_kernel_trusted_or_not(lab
 
     for path, trusted in ((notebook.path, True), (lab.folder / "untrusted.ipynb", False)):
         card = lab.open(page, path, kernel=False).wait_for(CARD)
-        assert card.locator(CHART).count() == trusted  # The sanitiser drops our element.
-        picture = card.locator("img")
+        assert card.locator(CHART).count() == 2 * trusted  # The sanitiser drops our element.
+        picture, folded = card.locator("img").all()
+        assert not folded.is_visible()
+        card.get_by_text("More charts").click()
+        assert folded.is_visible()
         assert picture.is_visible()
         assert picture.evaluate("(image) => image.naturalWidth") > 700
         assert MARKUP in card.inner_text()
@@ -364,7 +367,7 @@ def test_cards_are_interactive_again_after_a_reload_and_in_another_tab(lab, page
     charts.drag(card.locator("[data-panel=power]"), 0.3, 0.6)
     for fold in card.locator(f"details:has({CHART}) > summary").all():
         fold.click()
-    card.locator("[data-panel=ram] canvas").first.wait_for()
+    card.locator("[data-panel=util] canvas").first.wait_for()
     starts = "(all) => all.flatMap((c) => [...c.panels.values()].map(({range}) => range.start))"
     (start_s,) = set(card.locator(CHART).evaluate_all(starts))
     assert start_s > 0  # Folded panels zoom with the others.

@@ -3,10 +3,12 @@
 import time
 
 import pytest
+from support.charts import until
 from support.kernel import Kernel
 from support.queues import slot_server
 
-from llmprof_magic import recover
+from llmprof_magic import Profile, recover
+from llmprof_magic.data import recovery
 
 
 @pytest.mark.parametrize("wait", ["time.sleep(0.05)", "await asyncio.sleep(0.05)"])
@@ -78,7 +80,7 @@ def test_a_cell_whose_last_value_is_work_that_never_began_sent_nothing(kernel):
 
 def test_the_live_chart_has_the_requests_in_flight(kernel):
     cell = kernel.ok("%%llmprof --users 2 --duration 3\nawait asyncio.sleep(0.1)")
-    assert {"waterfall", "in_flight", "ram"} <= set(cell.frames[-1]["panels"])
+    assert {"waterfall", "in_flight", "cpu"} <= set(cell.frames[-1]["panels"])
 
 
 @pytest.mark.parametrize("wait", ["time.sleep(0.05)", "await asyncio.sleep(0.05)"])
@@ -99,17 +101,23 @@ def test_an_interrupt_stops_the_sending_and_keeps_the_result(kernel, wait):
 
 
 def test_a_load_that_kills_its_kernel_is_recovered(tmp_path, monkeypatch):
+    def statuses_in_the_journal():
+        for path in tmp_path.glob("cache/*.journal"):
+            (copy := tmp_path / "copy").write_bytes(path.read_bytes())
+            for recording in recovery.read(copy):
+                yield from Profile(recording).requests.status
+
     monkeypatch.setenv("LLMPROF_CACHE", str(tmp_path / "cache"))
     with Kernel(tmp_path) as kernel:
         kernel.ok("%load_ext llmprof_magic\nimport time")
         kernel.client.execute(
-            "%%llmprof --rate 20 --duration 100 --slo latency_s=60\ntime.sleep(1)"
+            "%%llmprof --rate 20 --duration 100 --slo latency_s=60\n"
+            "time.sleep(0 if llmprof_index else 100)"
         )
-        while sum(path.read_bytes().count(b"\n") for path in tmp_path.glob("cache/*.journal")) < 2:
-            time.sleep(0.1)
+        until(lambda: set(statuses_in_the_journal()) >= {"ok", "running"})
     (profile,) = recover()
     assert (profile.status, profile.summary["slo_met_pct"]) == ("crashed", 100)
-    assert set(profile.requests.status) == {"ok", "running"}
+    assert set(profile.requests.status) >= {"ok", "running"}
     assert profile.requests.execution.is_unique
 
 

@@ -23,9 +23,7 @@ from llmprof_magic.render.spec.report import Card, Report, Table, with_code
 
 _PAGE_POINTS = 5000
 _MAX_PAGE_ROWS = 500
-_CODE = Markup(
-    '<code style="font-size:0.93em;padding:0 0.25em;background-color:#8882;color:inherit">{}</code>'
-)
+_LONGEST_UNBROKEN = 30
 
 
 def _without_maths(text: str) -> Markup:
@@ -33,12 +31,17 @@ def _without_maths(text: str) -> Markup:
     return Markup(re.sub(r"[$\\]", r"<span>\g<0></span>", str(escape(text))))
 
 
+def _code(text: str) -> Markup:
+    style = "font-size:0.93em;padding:0 0.25em;background-color:#8882;color:inherit"
+    if len(text) <= _LONGEST_UNBROKEN:  # A flag would otherwise break at its hyphens.
+        style += ";white-space:nowrap"
+    return Markup('<code style="{}">{}</code>').format(style, _without_maths(text))
+
+
 def _prose(sentence: str) -> Markup:
     """Escape a sentence of ours, and show what it has between backticks as code."""
-    return Markup().join(
-        _CODE.format(_without_maths(piece)) if is_code else _without_maths(piece)
-        for piece, is_code in with_code(printable(str(sentence), 600))
-    )
+    pieces = with_code(printable(str(sentence), 600))
+    return Markup().join((_code if is_code else _without_maths)(text) for text, is_code in pieces)
 
 
 _TEMPLATES = jinja2.Environment(

@@ -40,7 +40,7 @@ from llmprof_magic.render.spec.report import (
 _WIDTH = spec.PICTURE_WIDTH
 _LEFT = spec.PICTURE_LEFT
 _RIGHT = spec.PICTURE_RIGHT
-_TILE_LETTER = 5.7  # The width of a letter of a tile's title.
+_TILE_LETTER = 5.6  # The width of a letter of a tile's title.
 _LEGEND_COLUMNS = 8
 _TEXT_COLOUR = "#222222"
 _FILE_POINTS = 3000
@@ -92,7 +92,8 @@ def card_pictures(
         folded_top = layout.y + 4
         if folded:
             layout.add_plots(folded)
-        folded_end = layout.y + 4
+        folded_end = layout.y = layout.y + 4
+        layout.y += 4
         for fold in card.folds if card else ():
             layout.add_tiles(fold.tiles)
         figure = layout.finish()
@@ -285,7 +286,7 @@ class _Layout:
 
 
 def _axis_height(plot: Plot) -> int:
-    return (44 if plot.x.title else 24) if plot.x.visible else 0
+    return (46 if plot.x.title else 26) if plot.x.visible else 0
 
 
 def _legend_rows(plot: Plot) -> int:
@@ -314,6 +315,7 @@ def _draw_axes(axes: Axes, plot: Plot, *, timeline: bool) -> None:
     axes.set_ylabel(plot.y.title)
     axes.yaxis.set_visible(plot.y.visible)
     axes.tick_params(length=0, labelbottom=plot.x.visible)
+    axes.tick_params(axis="x", pad=7)  # Clear of the lowest label on the left.
     axes.grid(color=GREY, alpha=0.18, snap=True)
     for spine in axes.spines.values():
         spine.set(color=GREY, alpha=0.35)

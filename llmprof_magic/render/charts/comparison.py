@@ -11,7 +11,7 @@ from llmprof_magic.analysis.compare.statistics import Estimate
 from llmprof_magic.analysis.metrics.children import children_did_the_work
 from llmprof_magic.analysis.metrics.intervals import Interval, covered_s
 from llmprof_magic.analysis.metrics.throughput import input_steps, output_steps
-from llmprof_magic.data.metrics import METRICS, ROW_METRICS, Metric
+from llmprof_magic.data.metrics import Metric, title_of
 from llmprof_magic.data.units import counted, printable, scale_for, show
 from llmprof_magic.render.charts.curves import Curve, Curves, downsample
 from llmprof_magic.render.spec import plots as spec
@@ -167,7 +167,7 @@ def _front(known: Sequence[tuple[_Row, float, float]], key: str, gain_unit: str 
     x, size = Axis.fitting(key, max(cost for _, cost, _ in known), headroom=1.12)
     y = Axis(0, 1.15 * max(gain for _, _, gain in known), gain_unit)
     against = "memory" if key.endswith("bytes") else "latency" if x.title else "bits per byte"
-    name = (METRICS | ROW_METRICS)[key].title
+    name = title_of(key)
     x.title = f"{name} ({x.title or 'less is better'})  ·  dashed: Pareto front"
     plot = Plot(f"Throughput against {against}", x, y)
     # A model that predicts worse is a trade-off, which is what a front shows.
@@ -215,9 +215,9 @@ def _curves(entry: RowAnalysis, points: int) -> dict[tuple[str, str], Curve | No
     whose = " of --pid" if recording.pids else " of children" * children_did_the_work(recording)
     prefix = "children_" if whose else ""
     return {
-        ("Tokens generated", ""): tokens,
+        (title_of("output_tokens"), ""): tokens,
         (f"RAM{whose}", "_bytes"): curves.get(recording, f"{prefix}ram_bytes"),
-        ("VRAM in use", "_bytes"): vram,
+        (title_of("vram_need_bytes"), "_bytes"): vram,
         ("GPU power", "_w"): power,
         (f"CPU{whose}", "_pct"): curves.get(recording, f"{prefix}cpu_pct"),
     } | {(f"{c.panel}: {c.label}", c.column): curves.get(recording, c.column) for c in declared}

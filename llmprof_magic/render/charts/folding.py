@@ -7,6 +7,7 @@ from dataclasses import replace
 from llmprof_magic.analysis.metrics.cards import Cards
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import listed
+from llmprof_magic.render.charts.curves import marked_if_thinned
 from llmprof_magic.render.spec.plots import Plot, PlotGrid
 
 # These may be folded. Any other panel is there because the user asked for its readings.
@@ -48,12 +49,12 @@ def split(grid: PlotGrid) -> tuple[PlotGrid, PlotGrid]:
     """Return the leading plots and the folded ones. Each part has the time axis at its foot."""
     if not (grid.timeline and grid.rows):
         return grid, PlotGrid([])
-    time = grid.plots[-1].x
+    time = replace(grid.plots[-1].x, title="")
 
     def part(plots: list[Plot], caption: str = "") -> PlotGrid:
-        axes = [replace(time, visible=False, title="")] * (len(plots) - 1) + [time]
+        axes = [replace(time, visible=False)] * (len(plots) - 1) + [time]
         rows = [[replace(plot, x=x)] for plot, x in zip(plots, axes, strict=False)]
-        return PlotGrid(rows, timeline=True, caption=caption)
+        return marked_if_thinned(PlotGrid(rows, timeline=True, caption=caption))
 
     leading = [plot for plot in grid.plots if not plot.is_folded]
     count = sum(bool(plot.title) for plot in leading)  # The lane of bands has no title.

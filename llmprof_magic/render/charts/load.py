@@ -35,11 +35,6 @@ def traffic_in_words(traffic: Traffic) -> str:
     return f"{traffic} for {show('_s', traffic.duration_s)}{cap}"
 
 
-def short_title(key: str) -> str:
-    """Return the name of a request's figure, capitalised for a heading."""
-    return SLO_KEYS[key][0].upper() + SLO_KEYS[key][1:]
-
-
 def tail_tiles(analysis: Analysis) -> dict[str, Tile]:
     """Return a tile for each latency, by its key: the p95, with the p50 and the p99 below."""
     tiles = {}

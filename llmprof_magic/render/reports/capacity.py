@@ -12,9 +12,8 @@ from llmprof_magic.analysis.compare.comparison import ComparisonAnalysis
 from llmprof_magic.analysis.compare.notes import comparison_notes
 from llmprof_magic.analysis.load.accounts import OUTCOMES
 from llmprof_magic.analysis.metrics.tokens import tail_key
-from llmprof_magic.data.metrics import METRICS
+from llmprof_magic.data.metrics import heading_of, title_of
 from llmprof_magic.data.units import printable, show
-from llmprof_magic.render.charts.load import short_title
 from llmprof_magic.render.reports.comparison import ComparisonReport
 from llmprof_magic.render.spec import plots as spec
 from llmprof_magic.render.spec.plots import Axis, Box, Line, Plot, PlotGrid, Point, Text
@@ -22,12 +21,8 @@ from llmprof_magic.render.spec.report import Card, Cell, Table
 
 _RATE = "requests_per_s"
 _PER_TOKEN = ("gpu_energy_per_token_j", "cpu_energy_per_token_j", "cost_per_million_tokens")
-_TITLES = {
-    _RATE: "Finished",
-    "gpu_energy_per_token_j": "GPU per token",
-    "cpu_energy_per_token_j": "CPU per token",
-    "cost_per_million_tokens": "Cost per 1M",
-}
+_LINE_PX = 15
+_LETTERS_ACROSS = 42  # How many fit in a plot that shares its row with another.
 
 
 class CapacityReport(ComparisonReport):
@@ -47,7 +42,7 @@ class CapacityReport(ComparisonReport):
         lengths = " to ".join(dict.fromkeys(show("_s", each) for each in (seconds[0], seconds[-1])))
         caption = (
             f"Each load ran for {lengths}, with at most {loads[0].tokens.traffic.max_in_flight:,} "
-            "in flight. Times run from the scheduled start."
+            "in flight. Times run from the scheduled start, and are medians unless marked p95."
         )
         if self._loads.capacity:
             whose = "each one's" if len(self._loads.curves) > 1 else "the"
@@ -74,24 +69,23 @@ class CapacityReport(ComparisonReport):
         return [key for key in keys if self._known(key)][: max(len(self._slo), 2)]
 
     def _table_of_loads(self) -> Table | None:
-        titles = {key: _TITLES.get(key, METRICS[key].title) for key in METRICS}
         keys = [_RATE, "output_tokens_per_s"]
         for key in self._figures:
-            titles |= {tail_key(key, share): f"{short_title(key)} p{share}" for share in (50, 95)}
             keys += [key, tail_key(key, 95)]
         keys += ["failed_pct", *_PER_TOKEN, "goodput_per_s"]
         keys = [key for key in keys if self._known(key)]
-        judged = ["Within limits"] if self._slo else []
+        judged = [heading_of("slo_met_pct")] if self._slo else []
         rows = [
-            [self._label(name, point), _accounts(point), *(_figure(point, key) for key in keys)]
-            + [self._attainment(point) for _ in judged]
+            [self._label(name, point), _accounts(point), *(self._attainment(point) for _ in judged)]
+            + [_figure(point, key) for key in keys]
             for name, curve in self._loads.curves.items()
             for point in curve.points
         ]
-        return Table.of(["Load", "Served", *(titles[key] for key in keys), *judged], rows)
+        return Table.of(["Load", "Served", *judged, *map(heading_of, keys)], rows)
 
     def _label(self, group: str, point: LoadPoint) -> Cell:
-        detail = self._loads.verdict(point.entry) or "not delivered" * bool(point.difference)
+        has_failed = point.entry.measured and point.entry.failed
+        detail = "failed" if has_failed else "not delivered" * bool(point.difference)
         if (status := point.entry.recording.status) != "ok":
             detail = status
         load = point.tokens.traffic
@@ -137,7 +131,7 @@ class CapacityReport(ComparisonReport):
             if name and shown:  # A legend would list every dot too.
                 last = shown[-1]
                 side: Literal["left", "right"] = "left" if last.x > plot.x.high / 3 else "right"
-                plot.texts.append(Text(last.x, last.y + 0.07 * plot.y.high, name, side))
+                _add_name(plot, Text(last.x, last.y + 0.07 * plot.y.high, name, side))
 
     def _latency_plot(self, key: str) -> Plot:
         curves = self._loads.curves.values()
@@ -151,11 +145,11 @@ class CapacityReport(ComparisonReport):
         y, size = Axis.fitting(key, min(max(values), 3 * max(usual or values)))
         if len(curves) > 1:
             has_tails = all(point[tail] for point in self._loads.points if point[key])
-            plot = Plot(f"{short_title(key)}: {'p95' if has_tails else 'p50'}", x, y, 190)
+            plot = Plot(f"{heading_of(key)}: {'p95' if has_tails else 'p50'}", x, y, 190)
             self._add_curves(plot, tail if has_tails else key, size, spec.BLUE)
         else:
             shown = "p95, and p50 dashed" if self._known(tail) else "p50"
-            plot = Plot(f"{short_title(key)}: {shown}", x, y, 190)
+            plot = Plot(f"{heading_of(key)}: {shown}", x, y, 190)
             self._add_curves(plot, key, size, spec.GREY)
             self._add_curves(plot, tail, size, spec.BLUE)
         if limit:
@@ -169,7 +163,7 @@ class CapacityReport(ComparisonReport):
     def _per_token_plots(self) -> Iterator[Plot]:
         for key in filter(self._known, _PER_TOKEN):
             y, size = Axis.fitting(key, max(point[key] or 0 for point in self._loads.points))
-            plot = Plot(METRICS[key].title, self._throughput_axis(), y, 130)
+            plot = Plot(title_of(key), self._throughput_axis(), y, 130)
             self._add_curves(plot, key, size, spec.GREEN)
             yield plot
 
@@ -185,6 +179,22 @@ def _figure(point: LoadPoint, key: str) -> Cell:
     text = show(key, point[key])
     in_chunks = any(call.in_chunks for call in point.entry.recording.calls)
     return Cell(text.replace("tok/s", "chunks/s") if in_chunks else text)
+
+
+def _add_name(plot: Plot, name: Text) -> None:
+    """Write a curve's name on the nearest line that no other name takes."""
+
+    def edges(text: Text) -> tuple[float, float]:
+        wide = plot.x.high * (len(text.text) + 1) / _LETTERS_ACROSS
+        return (text.x - wide, text.x) if text.side == "left" else (text.x, text.x + wide)
+
+    left, right = edges(name)
+    taken = [text.y for text in plot.texts if edges(text)[0] < right and left < edges(text)[1]]
+    line = plot.y.high * _LINE_PX / plot.height
+    places = np.arange(line / 2, plot.y.high - line / 4, line / 4)
+    free = [float(y) for y in places if all(abs(y - other) >= line for other in taken)]
+    name.y = min(free, key=lambda y: abs(y - name.y), default=name.y)
+    plot.texts.append(name)
 
 
 def _mark(plot: Plot, point: LoadPoint | None, name: str, colour: str, height: float) -> None:

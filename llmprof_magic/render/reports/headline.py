@@ -28,7 +28,9 @@ _PHASES = {
     "prefill": "reading prompts (prefill)",
     "decode": "writing tokens (decode)",
 }
+_WAITING = "waiting for the first token"
 _NOTABLE_SHARE = 0.05
+_IDLE_BELOW_PCT = 5
 
 
 def headline_of(analysis: Analysis, functions: Functions, found: Sequence[Finding]) -> str:
@@ -61,8 +63,11 @@ def load_in_words(analysis: Analysis) -> str:
 def _about_the_model(analysis: Analysis) -> str:
     """Say how the time divides among the phases. A benchmark's loading is outside its runs."""
     wall_s = analysis.recording.wall_s
+    names = _PHASES
+    if any(call.origin != "process" for call in analysis.recording.calls):
+        names = names | {"prefill": _WAITING}  # That includes a server's queue, and the network.
     parts = {
-        _PHASES[row["name"]]: row["duration_s"]
+        names[row["name"]]: row["duration_s"]
         for row in analysis.phase_rows
         if row["name"] in _PHASES and not (row["name"] == "load" and analysis.load)
     }
@@ -98,7 +103,8 @@ def _about_the_code(analysis: Analysis) -> str:
     runs = len(analysis.runs)
     took = f"{f'The {runs:,} runs' if runs > 1 else 'The run'} took {show('_s', summary['wall_s'])}"
     if (cpu_pct := summary["cpu_mean_pct"]) is not None:
-        took += f", and kept {cpu_pct / 100:.2f} CPU cores busy on average"
+        busy = f"and kept {cpu_pct / 100:.2f} CPU cores busy on average"
+        took += f", {busy if cpu_pct >= _IDLE_BELOW_PCT else 'with the CPU almost idle'}"
     return " ".join([*sentences, f"{took}."])
 
 
@@ -111,7 +117,7 @@ def live_headline(snapshot: Snapshot) -> str:
     doing = "Running"
     if unfinished.calls:
         is_decoding = any(call.step_ends_s for call in unfinished.calls)
-        doing = _PHASES["decode"].capitalize() if is_decoding else "Waiting for the first token"
+        doing = (_PHASES["decode"] if is_decoding else _WAITING).capitalize()
     elif any(span.kind == "load" for span in unfinished.spans):
         doing = _PHASES["load"].capitalize()
     places = [f"line {visit.line}" for visit in unfinished.visits[-1:]]

@@ -29,7 +29,7 @@ def model_folds(analysis: Analysis) -> Iterator[Fold]:
         longest = sorted(models, key=lambda row: -(row["duration_s"] or 0))[:_MAX_ROWS]
         body = [_model_cells(row) for row in models if row in longest]
         table = Table.of(["Model", "Work", "Speed", "Time", "Weights"], body, words=3)
-        rest = f"The {_MAX_ROWS} longest of {len(models):,}; .models has them all."
+        rest = f"The {_MAX_ROWS} longest of {len(models):,}; the result's `.models` has them all."
         yield Fold("Models", is_open=True, table=table, notes=[rest] * (len(models) > _MAX_ROWS))
     if turns := turns_of(analysis):
         keys = [key for key in _TURN_COLUMNS if any(row[key] for row in turns)]
@@ -38,7 +38,7 @@ def model_folds(analysis: Analysis) -> Iterator[Fold]:
             del numbered[_MAX_ROWS // 2 : -_MAX_ROWS // 2]
         body = [[str(n), *(_cell(key, row) for key in keys)] for n, row in numbered]
         table = Table.of(["Turn", *map(heading_of, keys)], body)
-        rest = f"The first and the last of {len(turns):,} turns; .requests has them all."
+        rest = f"The first and last of {len(turns):,} turns; the result's `.requests` has them all."
         yield Fold("Turns", is_open=True, table=table, notes=[rest] * is_cut)
 
 

@@ -1,6 +1,6 @@
 """What a card says of other processes: its leading sentence, and their table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from llmprof_magic.analysis.metrics.children import (
@@ -18,7 +18,7 @@ from llmprof_magic.render.spec.report import Fold, Table, joined
 
 _MAX_ROWS = 10
 _COLUMNS = ("cpu_s", "ram_peak_bytes", "vram_peak_bytes", "torch_peak_bytes", "output_tokens")
-_SHARED_PAGES = (
+SHARED_PAGES = (
     f"{title_of('ram_peak_bytes')} is that of one process, with the pages that it shares. "
     f"{title_of('children_ram_peak_bytes')} counts a shared page once, so after a fork it can be "
     "the lower."
@@ -49,8 +49,8 @@ def who_worked(recording: Recording) -> str:
     return f"{who}. Children used {theirs} of CPU time, and this process {own}."
 
 
-def process_folds(analysis: Analysis) -> Iterator[Fold]:
-    """Many kernels have an idle child, which is no reason for a table."""
+def process_folds(analysis: Analysis, said: Collection[str]) -> Iterator[Fold]:
+    """Many kernels have an idle child, which is no reason for a table. `said` is not repeated."""
     recording = analysis.recording
     if not (children_did_the_work(recording) or has_childrens_models(recording)):
         return
@@ -60,11 +60,11 @@ def process_folds(analysis: Analysis) -> Iterator[Fold]:
     keys = [key for key in _COLUMNS if any(row[key] for row in rows)]
     body = [[_name(row), str(row["pid"]), *(_cell(key, row) for key in keys)] for row in rows]
     table = Table.of(["Process", "PID", *map(title_of, keys)], body)
-    rest = f"The busiest of {len(children):,} children; .processes has them all."
+    rest = f"The busiest of {len(children):,} children; the result's `.processes` has them all."
     if table and children:
         notes = [rest] * (len(shown) < len(children))
-        notes += [_SHARED_PAGES] * (analysis.summary["children_ram_peak_bytes"] is not None)
-        yield Fold("Processes", table=table, notes=notes)
+        notes += [SHARED_PAGES] * (analysis.summary["children_ram_peak_bytes"] is not None)
+        yield Fold("Processes", table=table, notes=[note for note in notes if note not in said])
 
 
 def _name(row: Mapping[str, Any]) -> str:

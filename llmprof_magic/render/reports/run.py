@@ -15,7 +15,7 @@ from markupsafe import Markup
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.deep.layers import typical_steps
 from llmprof_magic.analysis.deep.roofline import roofline_of, workload_of
-from llmprof_magic.analysis.findings import findings
+from llmprof_magic.analysis.findings import for_card
 from llmprof_magic.analysis.findings.memory import stale_holders
 from llmprof_magic.analysis.functions.tree import Functions
 from llmprof_magic.analysis.memory.breakdown import breakdown
@@ -45,7 +45,7 @@ from llmprof_magic.render.reports import roofline
 from llmprof_magic.render.reports.headline import headline_of, live_headline, load_in_words
 from llmprof_magic.render.reports.layers import traced_sections
 from llmprof_magic.render.reports.models import model_folds
-from llmprof_magic.render.reports.processes import process_folds
+from llmprof_magic.render.reports.processes import SHARED_PAGES, process_folds
 from llmprof_magic.render.reports.replay import ReplayView
 from llmprof_magic.render.reports.tiles import cards_table, estimate_note, one_row, tiles_of
 from llmprof_magic.render.reports.tokens import MAX_TOKENS, coloured_text
@@ -66,8 +66,8 @@ _LONGEST_LABEL = 120
 _MAX_SPANS = 8
 _MAX_VRAM_TILES = 2
 _NO_TOKENS = (
-    "No tokens: none of the supported engines ran. For another engine, loop over "
-    "llmprof_magic.stream(tokens); for a plain torch module, use llmprof_magic.watch(module)."
+    "No tokens: none of the supported engines ran. For another engine, wrap its iterator of tokens "
+    "in `llmprof_magic.stream`. For a plain torch module, pass it to `llmprof_magic.watch`."
 )
 # These notes explain the headline figures, so they are shown directly below them.
 _NOTES_ABOVE = (
@@ -116,15 +116,16 @@ class RunReport:
         analysis = self._analysis
         recording = self._recording
         date = started(recording) if self._dated else ""
-        notes = caveats(analysis)
         functions = Functions(analysis)
-        found = findings(analysis)[:MAX_FINDINGS]
+        found = for_card(analysis, MAX_FINDINGS)
+        notes = [note for note in caveats(analysis) if note.code not in dict(found)]
         headline = headline_of(analysis, functions, found)
         advice = [finding.message for finding in found if finding.message != headline]
         leads_with_advice = len(advice) < len(found)
         tiles, more_tiles = tiles_of(analysis)
         load = load_in_words(analysis)
         memory = chart_of(breakdown(analysis)) if recording.out_of_memory else None
+        intervals = _interval_fold(analysis)
         folds = [
             Fold("More figures", tiles=more_tiles),
             Fold("Each GPU", table=cards_table(analysis)),
@@ -137,8 +138,8 @@ class RunReport:
             Fold("Where the time went", is_open=True, listing=listing_of(analysis, functions)),
             *model_folds(analysis),
             Fold("Layers and operators", is_open=True, sections=traced_sections(analysis)),
-            _interval_fold(analysis),
-            *process_folds(analysis),
+            intervals,
+            *process_folds(analysis, intervals.notes),
             Fold("Notes", notes=[note.message for note in notes if note.code in _NOTES_FOLDED]),
             _unmeasured(analysis, notes),
         ]
@@ -262,12 +263,13 @@ def _interval_fold(analysis: Analysis) -> Fold:
         keys = [key for key in keys if key != "vram_peak_bytes"]  # It would show only the cache.
     body = [[row["name"], *(cell(row, key) for key in keys)] for row in rows]
     kind = "Phase" if not spans else "Phase or span" if phases else "Span"
-    notes = []
+    notes = [SHARED_PAGES] if spans and "children_ram_peak_bytes" in keys else []
     parts_s = {part: analysis.summary[f"load_{part}_s"] or 0 for part in LOAD_PARTS}
     if parts := [f"{part} {show('_s', s)}" for part, s in parts_s.items() if s >= 0.005]:
         notes.append(f"Loading: {', '.join(parts)}.")
     if len(by_name) > _MAX_SPANS:
-        notes.append(f"The {_MAX_SPANS} longest of {len(by_name):,} spans; .spans has them all.")
+        shown = f"The {_MAX_SPANS} longest of {len(by_name):,} spans"
+        notes.append(f"{shown}; the result's `.spans` has them all.")
     titles = [summed_title(analysis, key, title_of(key)) for key in keys]
     title = "Phases" if not spans else "Phases and spans" if phases else "Spans"
     return Fold(title, is_open=bool(spans), table=Table.of([kind, *titles], body), notes=notes)
@@ -277,7 +279,7 @@ def _unmeasured(analysis: Analysis, notes: list[Note]) -> Fold:
     recording = analysis.recording
     titles = [title for quantity, title in QUANTITIES.items() if quantity in recording.missing]
     reasons = [note.message for note in missing_sensors(recording)]
-    is_explained = any(note.code == "children_unfollowed" for note in notes)
+    is_explained = any(note.code in ("children_unfollowed", "engine_unseen") for note in notes)
     if not (recording.calls or recording.passes or is_explained):
         titles.append("token")
         reasons.append(_NO_TOKENS)

@@ -1,10 +1,12 @@
 """The headline figures of a run's card."""
 
 import itertools
+import math
 from collections.abc import Mapping
 
 from llmprof_magic.analysis.metrics.children import children_did_the_work
 from llmprof_magic.analysis.metrics.gpu import GpuTotals
+from llmprof_magic.analysis.metrics.intervals import covered_s
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.load import SLO_KEYS
 from llmprof_magic.data.metrics import title_of
@@ -16,7 +18,8 @@ from llmprof_magic.render.spec.report import Table, Tile
 from llmprof_magic.render.spec.totals import summed_title
 
 _MAX_IN_A_ROW = 6
-_LETTERS_IN_A_ROW = 132  # What JupyterLab has room for at 1280 px, with its side bar open.
+_LETTERS_IN_A_ROW = 135  # What JupyterLab has room for at 1280 px, with its side bar open.
+_NEARLY_ALL = 0.9
 _ESTIMATE = "cpu_energy_estimate_per_token_j"
 # The headline figures in order, each with the template of the detail below it.
 _TOKEN_TILES = {
@@ -149,18 +152,25 @@ def estimate_note(analysis: Analysis) -> list[str]:
         return []
     return [
         f"CPU energy is an estimate: {analysis.recording.cpu_watts:g} W at full load, times the "
-        "share of the cores that was busy. Set the watts with `--cpu-watts W`. The processor's "
+        "share of the cores that was busy. Set the watts with `--cpu-watts`. The processor's "
         "data sheet gives them as its TDP; if you have only some of its cores, take that share."
     ]
 
 
 def _estimate_per_token_j(analysis: Analysis) -> float | None:
     """Like a measured figure, it covers the time in which a request was running."""
-    count = analysis.summary["output_tokens"]
-    if not (count and analysis.summary["cpu_energy_estimate_j"] and analysis.watched_the_engine):
+    count, whole_j = (analysis.summary[key] for key in ("output_tokens", "cpu_energy_estimate_j"))
+    if not (count and whole_j and analysis.watched_the_engine):
         return None
-    joules = analysis.over(analysis.tokens.busy)["cpu_energy_estimate_j"]
-    return joules / count if joules else None
+    busy_s = covered_s(analysis.tokens.busy)
+    phases = [row for row in analysis.phase_rows if row["name"] in ("prefill", "decode")]
+    known = [row for row in phases if row["cpu_energy_estimate_j"] is not None]
+    if not analysis.recording.traffic and math.isclose(
+        sum(row["duration_s"] for row in known), busy_s, rel_tol=1 - _NEARLY_ALL
+    ):
+        return float(sum(row["cpu_energy_estimate_j"] for row in known) / count)
+    # Requests that overlap have no CPU time of their own, but they may fill the whole run.
+    return whole_j / count if busy_s >= _NEARLY_ALL * analysis.recording.wall_s else None
 
 
 def cards_table(analysis: Analysis) -> Table | None:

@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     @property
     def letters(self) -> float:
         """Its width with its margin, in letters of its title. The value's are larger."""
-        return max(len(self.title), len(self.detail), 1.9 * len(self.value)) + 3
+        return max(len(self.title), len(self.detail), 2.1 * len(self.value)) + 3
 
 
 class Verdict(NamedTuple):
@@ -160,7 +160,8 @@ class Card:
         above = _first_notes(self.notes_above)
         if table and (count := len(table.rows) - 1) > _MAX_ROWS:
             table = table._replace(rows=table.rows[: _MAX_ROWS + 1])
-            above.append(f"The first {_MAX_ROWS} of {count} rows; .table has them all.")
+            shown = f"The first {_MAX_ROWS} of {count} rows"
+            above.append(f"{shown}; the result's `.table` has them all.")
         below = _first_notes(self.notes_below)
         folds = [replace(fold, notes=_first_notes(fold.notes)) for fold in self.folds]
         return replace(self, table_above=table, notes_above=above, notes_below=below, folds=folds)
@@ -168,7 +169,7 @@ class Card:
 
 def _first_notes(notes: list[str]) -> list[str]:
     rest = len(notes) - _MAX_NOTES
-    return notes[:_MAX_NOTES] + ([f"{rest} more notes are in .notes."] if rest > 0 else [])
+    return notes[:_MAX_NOTES] + [f"{rest} more notes are in the result's `.notes`."] * (rest > 0)
 
 
 class Report(Protocol):

@@ -1,0 +1,165 @@
+"""What comes first on a run's card, what is folded, and what its figures are called."""
+
+import html
+import json
+import re
+import time
+from dataclasses import replace
+
+import pytest
+from support.models import delayed, profiled, prompts, tiny
+from support.recordings import (
+    generating_profile,
+    loaded_recording,
+    noisy_profile,
+    noisy_recording,
+    with_tokens,
+)
+
+from llmprof_magic import Profile, Profiler, compare, span
+from llmprof_magic.analysis.deep.layers import LAYER_KEYS, OPERATOR_KEYS
+from llmprof_magic.analysis.functions.tree import FUNCTION_KEYS
+from llmprof_magic.analysis.run.lines import LINE_KEYS
+from llmprof_magic.analysis.run.processes import PROCESS_KEYS
+from llmprof_magic.api.comparison import report_of
+from llmprof_magic.api.profile import recording_of
+from llmprof_magic.data.inference import Counters
+from llmprof_magic.data.metrics import METRICS, ROW_METRICS, heading_of, title_of
+from llmprof_magic.data.recording import Snapshot
+from llmprof_magic.data.track import Track
+from llmprof_magic.display.card import MAX_BYTES, bundle_of
+from llmprof_magic.render.backends import html as pages
+from llmprof_magic.render.backends.markdown import markdown_of
+from llmprof_magic.render.charts.folding import split
+from llmprof_magic.render.charts.timeline import Timeline
+from llmprof_magic.render.spec.plots import PlotGrid
+from llmprof_magic.render.spec.report import Card
+
+
+def generating(gpus):
+    return with_tokens(noisy_recording(gpus=gpus, spans=0), calls=2, tokens=10)
+
+
+def on_gpus(count=1):
+    """The driver lists memory of ours on each card, which therefore counts as used."""
+    recording = generating(count)
+    t_s, _ = recording.readings("ram_bytes")
+    ours = {f"gpu{number}_vram_process_bytes": t_s * 2**29 for number in range(count)}
+    recording.tracks["ours"] = Track(0.1, t_s, ours)
+    return recording
+
+
+def on_the_cpu(gpus=0):
+    recording = generating(gpus)
+    recording.models = [replace(recording.models[0], device="cpu")]
+    recording.counts_allocations = True
+    return recording
+
+
+def keys(grid):
+    return " ".join(plot.key for plot in grid.plots)
+
+
+@pytest.mark.parametrize(
+    ("make", "leading", "folded"),
+    [
+        (on_gpus, "spans vram power cpu", "tokens util ram"),
+        (on_the_cpu, "spans tokens cpu ram", ""),
+        (lambda: on_the_cpu(gpus=1), "spans tokens cpu ram", "vram power util"),
+        (lambda: loaded_recording(2), "waterfall in_flight tokens", ""),
+    ],
+    ids=["on a GPU", "with no GPU", "beside an idle GPU", "under load"],
+)
+def test_the_live_chart_has_the_panels_that_the_card_leads_with(make, leading, folded):
+    recording = make()
+    first, rest = split(report_of(Profile(recording)).plots(100))
+    live = Timeline(100).update(Snapshot(recording))
+    assert (keys(first), keys(rest)) == (leading, folded)
+    assert [(p.key, p.height) for p in live.plots] == [(p.key, p.height) for p in first.plots]
+    for part in filter(lambda part: part.rows, (first, rest)):
+        assert [plot.x.visible for plot in part.plots] == [False] * (len(part.plots) - 1) + [True]
+
+
+def test_a_card_with_two_charts_stays_within_its_bytes():
+    data, _ = bundle_of(report_of(Profile(on_gpus(2))))
+    assert data["text/html"].count("<img") == 2
+    assert len(json.dumps(data)) <= MAX_BYTES
+
+
+@pytest.mark.usefixtures("fake_clock")
+def test_the_leading_sentence_divides_the_time_or_names_the_longest_span():
+    model = delayed(tiny(), 1, 1)
+    generation, _ = profiled(model.generate, **prompts(4), max_new_tokens=4, min_new_tokens=4)
+    with Profiler() as profiler:
+        for name, seconds in (("short", 1), ("a `long` one", 3)):
+            with span(name):
+                time.sleep(seconds)
+    assert report_of(generation).card().headline == (
+        "75% of the time went to writing tokens (decode) and 25% to reading prompts (prefill)."
+    )
+    assert "The longest span, “a `long` one”, took 3.00 s. The run took 4.00 s" in repr(
+        profiler.result
+    )
+
+
+def test_a_finding_that_leads_is_not_repeated():
+    recording = on_the_cpu()
+    recording.ram_limit_bytes = recording.counters.ram_peak_bytes
+    report = report_of(Profile(recording))
+    assert report.card().headline.startswith("RAM peaked at 4.00 GiB")
+    forms = repr(Profile(recording)), markdown_of(report).decode()
+    assert [form.count("RAM peaked at") for form in forms] == [1, 1]
+
+
+def test_an_estimate_of_power_gives_joules_per_token_and_says_where_the_watts_come_from():
+    recording = on_the_cpu()
+    recording.cpu_watts = 40.0
+    for call in recording.calls:
+        call.prefill, call.decode = Counters(cpu_s=1.0), Counters(cpu_s=4.0)
+    card = report_of(Profile(recording)).card()
+    # A call takes 5 s of one core in two, which is 100 J, and writes 10 tokens.
+    (tile,) = [tile for tile in card.tiles if "energy" in tile.title]
+    assert tile[:2] == ("CPU energy per token (estimate)", "≈ 10.0 J")
+    assert re.search("40 W .*`--cpu-watts`.*TDP", " ".join(card.notes_below))
+
+
+@pytest.mark.parametrize(
+    ("sentence", "code"),
+    [
+        ("Free `a` (1 GiB) or `b[0] < 1`.", ["a", "b[0] < 1"]),
+        ("Pick “my `best` run”, and call `f()`.", ["f()"]),
+        ("A lone ` stays, as does a`b`c.", []),
+        ("`<img src=x onerror=f()>`", ["<img src=x onerror=f()>"]),
+    ],
+)
+def test_only_our_own_backticks_mark_code(sentence, code):
+    page = str(pages.card(Card("run", headline=sentence), PlotGrid([])))
+    assert [html.unescape(each) for each in re.findall("<code[^>]*>(.*?)</code>", page)] == code
+    assert page.count("`") == sentence.count("`") - 2 * len(code)
+    assert "<img" not in page
+
+
+def test_no_two_metrics_share_a_name():
+    titles = [heading_of(key) for key in METRICS | ROW_METRICS]
+    assert len(set(titles)) == len(titles)
+
+
+def test_no_caption_is_a_raw_key():
+    with Profiler() as profiler, span("all"):
+        tiny().generate(**prompts(4), max_new_tokens=3)
+    repeated = generating_profile([10, 11, 12])
+    results = [profiler.result, noisy_profile(gpus=2), repeated, compare(repeated, repeated)]
+    results.append(Profile(loaded_recording(2, latency_s=1.0)))
+    captions = [*map(title_of, (*LINE_KEYS, *FUNCTION_KEYS, *PROCESS_KEYS))]
+    captions += map(title_of, (*LAYER_KEYS, *OPERATOR_KEYS))
+    captions += map(title_of, recording_of(profiler.result).environment)
+    for report in map(report_of, results):
+        card = report.card()
+        tiles = [*card.tiles, *(tile for fold in card.folds for tile in fold.tiles)]
+        captions += [text for tile in tiles for text in tile]
+        captions += [plot.title for plot in report.plots(20).plots]
+        tables = [part for title, part in report.sections().items() if "oken" not in title]
+        page = "".join([pages.card(card, PlotGrid([])), *tables])
+        captions += re.findall("<(?:th|summary) [^>]*>([^<]+)", page)
+    assert {"First token (TTFT)", "Mean GPU power", "Dispatch delay"} <= set(captions)
+    assert [caption for caption in captions if "_" in caption] == []
