@@ -68,7 +68,7 @@ def test_a_run_that_waits_three_times_as_long_is_worse_at_equal_throughput():
     assert comparison.table.ratio["after"] == pytest.approx(1)
     assert comparison.table.verdict["after"] == "worse"
     assert comparison.best == "before"
-    assert "Run time" in repr(comparison)
+    assert "Time per run" in repr(comparison)
     assert re.search(r"“after” takes 3\.0\d? times as long", headline(comparison))
 
 
@@ -143,7 +143,7 @@ def test_requests_of_all_rows_have_their_labels():
 
 def test_the_faster_of_two_single_runs_is_picked_and_called_a_single_run():
     comparison = compare(timed_profile([0.15], label="n=3"), timed_profile([0.05], label="n=1"))
-    assert (comparison.best, starred(comparison, "Run time")) == ("n=1", ["n=1"])
+    assert (comparison.best, starred(comparison, "Time per run")) == ("n=1", ["n=1"])
     assert comparison.table.verdict["n=1"] == "better (single run)"
     assert headline(comparison).startswith("Pick “n=1”: it was faster in a single run.")
 
@@ -187,7 +187,7 @@ def test_rows_that_tie_for_the_best_share_its_stars():
 
     best = scored("b1", 20, 1.0, GIB), scored("b2", 20.01, 1.001, GIB)
     comparison = of(scored("a", 10, 1.04, 2 * GIB), *best)
-    for column in ("Throughput", "Weights", "Bits/byte"):
+    for column in ("Throughput", "Weights", "Bits per byte"):
         assert starred(comparison, column) == ["b1", "b2"]
 
 
@@ -258,7 +258,7 @@ def test_models_that_were_scored_on_different_texts_are_not_ranked_together():
     small = row("small", 30, Quality(True, 0.0, 100.0, 0.2, text="easy"), model="small")
     comparison = of(large, small)
     assert list(comparison.table.verdict) == ["baseline", "other text"]
-    assert (comparison.best, starred(comparison, "Bits/byte")) == ("large", [])
+    assert (comparison.best, starred(comparison, "Bits per byte")) == ("large", [])
     assert "texts_differ" in comparison.note_codes
     assert not [plot for plot in report_of(comparison).plots(20).plots if "bits" in plot.title]
 
@@ -271,7 +271,7 @@ def test_the_picked_row_is_in_the_charts_however_far_down_it_is():
 def test_a_row_that_a_search_did_not_confirm_has_no_star():
     comparison = of(row("a", 10), row("b", 20), row("c", 30), tuning=Tuning("b"))
     assert comparison.table.verdict["c"] == "unconfirmed"
-    assert starred(comparison, "Throughput") == starred(comparison, "Run time") == ["b"]
+    assert starred(comparison, "Throughput") == starred(comparison, "Time per run") == ["b"]
 
 
 def test_the_headline_says_so_if_even_the_picked_row_often_failed():

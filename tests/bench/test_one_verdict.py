@@ -104,7 +104,7 @@ def check(comparison, kinds):
     leader = worth[[label for label, word in words.items() if word != "failed"]].idxmax()
     if (
         not 0.94 < figures[leader] / figures[best] < 1.06
-        and "(run time" not in cells[leader][-1].text
+        and "(run time" not in cells[leader][at].text
     ):
         assert f"“{leader}” reaches" in card.headline
 

@@ -111,10 +111,16 @@ def test_marimo_shows_each_result_as_its_card_in_both_themes(page, tmp_path):
         assert charts.contrast(card.get_by_text(MARKUP).first) > 7
 
         replay = page.frame_locator("iframe").locator(".llmprof-replay")
-        replay.get_by_role("slider").fill("2")
-        replay.get_by_text("2 of 3").wait_for()
         fits = "(replay) => replay.getBoundingClientRect().bottom <= innerHeight"
         charts.until(lambda: replay.evaluate(fits) and charts.pixels(replay).mean() < 60)
+        pictures = []
+        for token in (1, 3):
+            replay.get_by_role("slider").fill(str(token))
+            replay.get_by_text(f"{token} of 3").wait_for()
+            pictures.append(charts.drawn(replay.locator("img")))
+        assert not charts.alike(*pictures)
+        first_titles, last_titles = (each.min(axis=2) > 200 for each in pictures)
+        assert first_titles[last_titles].mean() > 0.99
         assert (page.hosts, page.evaluate("window.hacked")) == ({address}, None)
 
 

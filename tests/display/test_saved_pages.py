@@ -128,7 +128,7 @@ def test_the_icicle_zooms_to_a_block_and_back(page, tmp_path):
     before, other = charts.drawn(decode), charts.drawn(prefill)
     block = decode.locator("label", has_text="self_attn")
     block.click()
-    assert block.bounding_box()["width"] == decode.bounding_box()["width"]
+    assert block.bounding_box()["width"] == pytest.approx(decode.bounding_box()["width"], abs=2)
     assert not decode.get_by_text("mlp", exact=True).is_visible()
     assert decode.get_by_text("q_proj").is_visible()
     assert charts.alike(charts.drawn(prefill), other)

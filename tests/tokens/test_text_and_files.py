@@ -71,7 +71,7 @@ def test_a_tokenizer_that_is_not_here_must_be_given(mixed):
         def decode(self, ids, **_):
             return "".join(f"[{token}]" for token in ids)
 
-    with pytest.raises(LLMProfError, match=r"show_tokens\(tokenizer\)"):
+    with pytest.raises(LLMProfError, match="Pass the tokenizer"):
         mixed.show_tokens()
     assert mixed.show_tokens(Numbers()).text.count("[") == 8
     assert mixed.show_tokens(Numbers(), limit=3).text.count("[") == 3

@@ -245,4 +245,4 @@ def test_explain_sets_the_largest_layers_against_the_roof():
     recording_of(profile).calibration = Calibration("cpu", "float32", 1e11, 1e13, None)
     head = profile.layers.query("phase == 'decode' and module == 'lm_head'").iloc[0]
     assert head.roof_pct == pytest.approx(100 * 50257 * 768 * 4 / head.duration_s / 1e11)
-    assert re.search(r"step is .+: .*Of its roof.*lm_head", repr(profile.explain()), re.S)
+    assert re.search(r"step is .+: .*Share of the roofline.*lm_head", repr(profile.explain()), re.S)

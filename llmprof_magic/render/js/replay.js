@@ -34,18 +34,18 @@ function greyable(parent, picture) {
   };
 }
 
-/** marimo runs a script in a frame of its own, which has neither the page's theme nor our height. */
-function fitMarimosFrame() {
+/** marimo puts HTML that has a script in a frame. Give that the page's theme and our height. */
+function fitMarimosFrame(content) {
   const frame = window.frameElement;
-  if (!frame?.ownerDocument.querySelector("marimo-version, marimo-filename")) return;
+  if (!frame?.getAttribute("onload")?.includes("__resizeIframe")) return;
   const page = frame.ownerDocument.body;
   const fit = () => {
     const dark = page.classList.contains("dark");
     document.body.classList.toggle("dark", dark);
     document.documentElement.style.colorScheme = dark ? "dark" : "light";
-    frame.style.height = `${document.documentElement.offsetHeight + 1}px`;
+    frame.style.height = `${content.offsetHeight + 24}px`;
   };
-  new ResizeObserver(fit).observe(document.body);
+  new ResizeObserver(fit).observe(content);
   new MutationObserver(fit).observe(page, { attributes: true });
 }
 
@@ -64,8 +64,8 @@ class Replay extends HTMLElement {
     const tag = this.localName.replace(/-replay$/, "");
     const { frame, words, readings, t_s } = await unpack(this.dataset.replay);
     const picture = this.querySelector("img");
-    this.replaceChildren();
-    fitMarimosFrame();
+    this.replaceChildren(...this.querySelectorAll("style"));
+    fitMarimosFrame(this.parentElement);
     this.style.display = "block";
     this.classList.add("mathjax_ignore", "tex2jax_ignore");
     const controls = child(this, "div", "display:flex;gap:0.7em;align-items:center;margin:0.5em 0");
