@@ -3,7 +3,8 @@
 import argparse
 
 from llmprof_magic.api.comparison import Comparison
-from llmprof_magic.bench.tuning.search import Search, TuneOptions
+from llmprof_magic.bench.tuning.options import TuneOptions
+from llmprof_magic.bench.tuning.search import Search
 from llmprof_magic.cli import models, output
 from llmprof_magic.display.progress import TerminalProgress
 from llmprof_magic.errors import OptionError

@@ -17,6 +17,7 @@ from llmprof_magic.api.profile import recording_of
 from llmprof_magic.bench.models.process import Measured, Scored, failed
 from llmprof_magic.bench.models.quality import Reference
 from llmprof_magic.bench.tuning import search
+from llmprof_magic.bench.tuning.options import baseline_job
 from llmprof_magic.core.clock import Clock
 from llmprof_magic.data.comparison import Quality, Row
 from llmprof_magic.data.model_info import Model
@@ -102,6 +103,14 @@ def test_each_family_is_tried_once_before_any_is_refined(machine):
     assert tuned().best == "unchanged"
     families = ["float16", "int8", "nf4", "1 thread", "eager attention", "compiled"]
     assert machine.started == ["unchanged", *families, "bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("options", "plan"), [({}, (2, 2.0)), ({"repeat": None}, (2, 2.0)), ({"repeat": 7}, (7, None))]
+)
+def test_rows_are_measured_briefly_unless_the_runs_are_given(options, plan):
+    job, _ = baseline_job("made/up", options)
+    assert (job.plan.repeat, job.plan.duration) == plan
 
 
 def test_a_gguf_file_is_not_tried_with_the_threads_that_it_already_has(

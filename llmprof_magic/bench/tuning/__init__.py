@@ -5,7 +5,8 @@ from typing import Any
 from llmprof_magic.api.comparison import Comparison
 from llmprof_magic.bench.driver import SweepDriver
 from llmprof_magic.bench.models.job import ModelOptions
-from llmprof_magic.bench.tuning.search import Search, TuneOptions
+from llmprof_magic.bench.tuning.options import TuneOptions
+from llmprof_magic.bench.tuning.search import Search
 from llmprof_magic.options import RepeatOptions, SamplingOptions, refuse_unknown, takes
 
 

@@ -3,6 +3,7 @@
 from llmprof_magic import dryrun
 from llmprof_magic.analysis.estimate import recorded
 from llmprof_magic.bench.models.variants import Variant
+from llmprof_magic.data.dry_runs import Batch
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.errors import LLMProfError
 
@@ -12,7 +13,7 @@ def tensor_bytes(baseline: Recording, variant: Variant) -> int | None:
     calls = [(call, batch) for call in baseline.calls if (batch := recorded.prompts_of(call))]
     if not calls or variant.draft or variant.compile:
         return None
-    call, batch = max(calls, key=lambda pair: pair[1].rows * sum(pair[1][1:]))
+    call, batch = max(calls, key=lambda pair: _tokens_of(pair[1]))
     try:
         setup = recorded.setup_of(baseline, call)
         dtype = variant.dtype or "auto"
@@ -23,3 +24,7 @@ def tensor_bytes(baseline: Recording, variant: Variant) -> int | None:
         return sum(dryrun.dry_run(setup, batch).peak_bytes)
     except LLMProfError:
         return None
+
+
+def _tokens_of(batch: Batch) -> int:
+    return batch.rows * (batch.prompt_tokens + batch.new_tokens)
