@@ -1,7 +1,6 @@
 """Measure models, each in a fresh process."""
 
 import argparse
-import json
 import sys
 from typing import Any
 
@@ -14,7 +13,9 @@ from llmprof_magic.cli import models, output
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.units import printable
 from llmprof_magic.display.progress import TerminalProgress
-from llmprof_magic.options import split_key_value
+from llmprof_magic.options import number_or_name, split_key_value
+
+_BOOLEANS = {"true": True, "false": False}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -55,12 +56,9 @@ def act(given: argparse.Namespace) -> int:
 
 
 def _settings(text: str) -> dict[str, Any]:
-    settings = {}
-    for part in text.split(","):
-        key, value = split_key_value(part, "--variant takes KEY=VALUE,...")
-        plain = value.lower() in ("true", "false") or (value.isascii() and value.isdecimal())
-        settings[key] = json.loads(value.lower().lstrip("0") or "0") if plain else value
-    return settings
+    """Parse the value of --variant, such as "torch_threads=2,compile=true"."""
+    pairs = (split_key_value(part, "--variant takes KEY=VALUE,...") for part in text.split(","))
+    return {key: _BOOLEANS.get(value.lower(), number_or_name(value)) for key, value in pairs}
 
 
 def _deliver(grid: Grid, notes: list[Note], given: argparse.Namespace) -> int:

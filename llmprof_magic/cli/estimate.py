@@ -12,7 +12,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="A hub id, or a folder that holds a config.json.")
     EstimateOptions.add_flags(parser)
-    add("--like", metavar="FILE", help="A saved profile from your machine. It narrows the speed.")
+    add("--like", metavar="FILE", help="A saved profile from your machine, to calibrate the speed.")
     add("--json", action="store_true", help="Print the figures as JSON.")
 
 

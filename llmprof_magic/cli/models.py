@@ -28,11 +28,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def options_of(given: argparse.Namespace) -> tuple[dict[str, Any], list[Note]]:
     """Return the flags as keyword options, and any notes on the file of prompts."""
     source = _prompts(given)
-    return vars(given) | {
+    options = vars(given) | {
         "prompts": source.prompts or None,
         "model_kwargs": {"trust_remote_code": given.trust_remote_code},
         "generate_kwargs": {"min_new_tokens": 0} if given.stop_at_end else None,
-    }, source.notes
+    }
+    return options, source.notes
 
 
 def _prompts(given: argparse.Namespace) -> PromptFile:

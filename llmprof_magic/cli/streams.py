@@ -13,8 +13,24 @@ from typing import TextIO
 _HANDLER = "llmprof_magic.stand_in"
 # One character for each, so that the columns of a table stay in line.
 _STAND_INS = {
-    **{"≈": "~", "≤": "<", "±": "~", "\N{MULTIPLICATION SIGN}": "x", "°": " "},
-    **{"★": "*", "•": "*", "▸": ">", "↵": "/", "·": "-", "…": ".", "“": '"', "”": '"'},
+    "≈": "~",
+    "≤": "<",
+    "±": "~",
+    "\N{MULTIPLICATION SIGN}": "x",
+    "°": " ",
+    "★": "*",
+    "•": "*",
+    "▸": ">",
+    "↵": "/",
+    "↳": ">",
+    "✓": "+",
+    "✗": "x",
+    "µ": "u",
+    "\N{EN DASH}": "-",
+    "·": "-",
+    "…": ".",
+    "“": '"',
+    "”": '"',
 }
 
 

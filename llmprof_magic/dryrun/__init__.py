@@ -26,17 +26,18 @@ from llmprof_magic.errors import LLMProfError
 from llmprof_magic.workers.resident import Residence, Resident
 
 _ANSWER = "llmprof_magic.dryrun.worker:answer"
-_STAY_S = 300
-_WORKER_BYTES = 2**30
-_MAX_BATCH_TOKENS = 2**19
-_SEARCH_S = 20
+_STAY_S = 300  # How long an idle worker waits for the next request.
+_WORKER_BYTES = 2**30  # The free RAM that starting a worker needs.
+_MAX_BATCH_TOKENS = 2**19  # A larger batch is run in part, and its figures are scaled up.
+_SEARCH_S = 20  # The longest search for the largest batch and prompt.
 _RUN_TIMEOUT_S = 60
-_START_TIMEOUT_S = 120
+_START_TIMEOUT_S = 120  # Added for a new worker, which must import torch first.
 # The worker starts no CUDA, and transformers fetches no kernels from the hub.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "USE_HUB_KERNELS": "0", "TORCHDYNAMO_DISABLE": "1"}
 
 
 def _hub_settings() -> object:
+    """Return the variables that a worker reads only once, so that a change restarts it."""
     return {k: v for k, v in os.environ.items() if k.startswith("HF_") or "proxy" in k.lower()}
 
 
@@ -53,11 +54,13 @@ def _ask(task: str, *arguments: object) -> Any:
     for library in ("torch", "transformers"):
         if not importlib.util.find_spec(library):
             raise LLMProfError(f"a dry run needs {library}: `pip install torch transformers`")
-    worker, answers = Resident(residence, os.environ | _ENVIRONMENT), list[Any]()
-    worker.time_out_in(_RUN_TIMEOUT_S + (0 if residence.is_warm else _START_TIMEOUT_S))
+    worker = Resident(residence, os.environ | _ENVIRONMENT)
+    timeout_s = _RUN_TIMEOUT_S + (0 if residence.is_warm else _START_TIMEOUT_S)
+    worker.time_out_in(timeout_s)
+    answers: list[Any] = []
     failure = worker.run(_ANSWER, (task, arguments), answers.append)
     if failure and failure.kind == "timed out":
-        raise LLMProfError(f"its dry run did not finish in {_RUN_TIMEOUT_S} s")
+        raise LLMProfError(f"its dry run did not finish in {timeout_s} s")
     if failure:
         raise LLMProfError(failure.cause.rstrip("."))
     return answers[0]
@@ -92,7 +95,7 @@ def dry_run(setup: Setup, batch: Batch) -> Outcome:
 
 
 def for_a_search() -> DryRun:
-    """Return a `dry_run` that refuses once a search has gone on for too long after its first."""
+    """Return a `dry_run` that raises `LLMProfError` from `_SEARCH_S` after its first call."""
     deadline = math.inf
 
     def run(setup: Setup, batch: Batch) -> Outcome:

@@ -19,9 +19,9 @@ from llmprof_magic.dryrun.tensors import FakeTensors
 
 # A sliding window holds the whole prompt until the second step, so the third is a usual one.
 _LAST_STEPS = 3
-_TOKEN = 2
-_TRIAL = Batch(2, 16, 2)
-# With any other setting, `generate` itself works on every layer's cache.
+_TOKEN = 2  # The id that prompts are filled with.
+_TRIAL = Batch(2, 16, 2)  # The small call that shows whether a model's layers may be skipped.
+# Layers are skipped only with these settings. With others, `generate` uses every layer's cache.
 _SAMPLING = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 _GREEDY = {"do_sample": False, "num_beams": 1}
 _NEVER_ENDING = {"eos_token_id": None, "pad_token_id": 0}
@@ -37,7 +37,9 @@ class _Generation:
     """One call of `generate`, which is stopped after some steps."""
 
     def __init__(self, model: FakeModel, setup: Setup, batch: Batch, *, skips: bool) -> None:
-        self._model, self._setup, self._batch = model.module, setup, batch
+        self._model = model.module
+        self._setup = setup
+        self._batch = batch
         self._ledger = Ledger(len(setup.room_bytes))
         self._skipping = Skipping(self._ledger)
         self._skips = skips
@@ -100,6 +102,7 @@ class _Generation:
 
 
 def _overrides_windows(setup: Setup, config: Any) -> bool:
+    """Return whether the call keeps every token in layers that have a sliding window."""
     return setup.keeps_every_token and any(transformers.DynamicCache(config=config).is_sliding)
 
 
@@ -127,19 +130,23 @@ def _may_skip_layers(config: str) -> bool:
 
 
 def dry_run(setup: Setup, batch: Batch) -> Outcome:
-    model, cards = fake_model(setup), len(setup.room_bytes)
+    model = fake_model(setup)
+    cards = len(setup.room_bytes)
     if cards > 1 and not setup.placement:
         setup = setup._replace(placement=model.split(setup.room_bytes))
     is_plain = dict(setup.settings).keys() <= {*_SAMPLING, "use_cache"} and not setup.static_tokens
     is_plain = is_plain and not _overrides_windows(setup, model.module.config)
     skips = is_plain and _may_skip_layers(setup.config)
+    # The middle steps are left out: the last ones run as if this many tokens had been written.
     written = max(batch.new_tokens - _LAST_STEPS, 0)
     first = _Generation(model, setup, batch, skips=skips).run(2 if written else _LAST_STEPS)
     steps = first.steps
     if written:
         late = _Generation(model, setup, batch, skips=skips).run(_LAST_STEPS, written)
-        home, *others = late.steps[-1].peaks
-        steps.append(late.steps[-1]._replace(peaks=(home + written * late.kept_bytes, *others)))
+        # The scores that the steps left out would have returned stay on the first card.
+        first_card, *others = late.steps[-1].peaks
+        first_card += written * late.kept_bytes
+        steps.append(late.steps[-1]._replace(peaks=(first_card, *others)))
     peaks = [step.peaks for step in steps]
     if rereading := _rereading_step(model, setup, batch, skips=skips):
         growth = max(steps[-1].cache_bytes - rereading.cache_bytes, 0) // cards

@@ -106,7 +106,7 @@ class _Slot:
 
 
 class Skipping:
-    """Runs two layers of each kind, and enters what the second did for each of the others."""
+    """Runs two layers of each kind, and counts the second's memory and work for each later one."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger

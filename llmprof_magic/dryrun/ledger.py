@@ -22,6 +22,8 @@ def _exact(size_bytes: int) -> int:
 
 
 class Ledger:
+    """The bytes in use on each card, their peaks, and the operators that have been called."""
+
     def __init__(self, cards: int = 1) -> None:
         self.card = 0
         """The card on which new tensors are made."""
@@ -44,7 +46,7 @@ class Ledger:
 
 
 class Block:
-    """The entry of one storage, which holds it and so frees it."""
+    """A storage's entry in the ledger. The storage refers to it, so both are freed together."""
 
     __slots__ = ("card", "is_known", "ledger", "scheme", "size_bytes")
 

@@ -44,6 +44,7 @@ class Scheme(NamedTuple):
         return plain._replace(moved_bytes=moved, launches=plain.launches + self.launches), scratch
 
 
+# Half a byte for each weight, and a float32 scale for each block of 64.
 _NF4 = Scheme(0.5 + 4 / 64, 5, unpacked_copies=1, unpacks_for_one_token=False)
 # By the names that `compare_models` has for them.
 SCHEMES = {
@@ -66,6 +67,7 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     unnamed = "bitsandbytes" if "load_in_8bit" in settings else "a method that it does not name"
     method = str(settings.get("quant_method", unnamed)).lower()
     if method == "bitsandbytes" and settings.get("load_in_4bit"):
+        # Double quantisation stores each scale in a byte, with a float32 for every 256 of them.
         scales = 1 / 64 + 4 / 64 / 256 if settings.get("bnb_4bit_use_double_quant") else 4 / 64
         scheme = _NF4._replace(weight_bytes=0.5 + scales)
     elif method == "bitsandbytes" and settings.get("load_in_8bit"):
@@ -73,7 +75,7 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     elif method in ("gptq", "awq"):
         scheme = _in_groups(settings.get("bits", 4), settings.get("group_size", 128))
     elif method == "fp8":
-        scheme = Scheme(1 + 4 / 128**2, 20, has_experts=True)
+        scheme = Scheme(1 + 4 / 128**2, 20, has_experts=True)  # A scale for each square of 128.
     elif method == "compressed-tensors" and (weights := _of_all_linear_layers(settings)):
         scheme = _in_groups(weights["num_bits"], weights.get("group_size"))
     elif method == "torchao" and (known := [n for n in _TORCHAO if n in str(settings)]):

@@ -100,6 +100,7 @@ def predict(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pre
 def _grouped_product(rows: Any, experts: Any) -> Prediction:
     """The meta kernel takes only bfloat16. Most cards launch one product for each expert."""
     result = rows.new_empty(len(rows), experts.shape[-1])
+    # The expected number of experts that get a row, if the rows choose at random.
     chosen = round(len(experts) * (1 - (1 - 1 / len(experts)) ** len(rows)))
     size = moved_bytes([rows, result]) + chosen * moved_bytes(experts[0])
     flops = 2 * rows.numel() * experts.shape[-1]

@@ -17,13 +17,16 @@ from llmprof_magic.data.units import MIB
 from llmprof_magic.dryrun.generation import dry_run
 
 _MAX_POOL_BYTES = 256 * MIB  # More than a processor's caches hold.
+# Of a larger matrix product, only a part of this size is timed.
 _MAX_MATRIX_BYTES = 32 * MIB
 _MAX_FLOPS = 2 * 10**9
 _MAX_ROWS = 512
-_COPIED_BYTES = MIB // 2
-_SQUARE = (256, 256, 512, False)
-_STEPS = 6
+_COPIED_BYTES = MIB // 2  # The tensor whose copies give the time of moving a byte.
+_COPIES = 20
+_SQUARE = (256, 256, 512, False)  # The product that gives the time of one arithmetic operation.
+_STEPS = 6  # The decoding steps that give the time of launching an operator.
 _ROUNDS = 15
+# After this many rounds, the timing ends as soon as it has taken `_ENOUGH_S`.
 _FEWEST_ROUNDS = 3
 _ENOUGH_S = 1.5
 
@@ -87,7 +90,8 @@ def _launching() -> _Trial:
 
 def _copying() -> _Trial:
     values = torch.ones(_COPIED_BYTES // 4)
-    return _Trial(lambda: [(values * 2).shape for _ in range(20)], 1 / (40 * _COPIED_BYTES))
+    moved_bytes = 2 * _COPIES * _COPIED_BYTES  # Each byte is read and then written.
+    return _Trial(lambda: [(values * 2).shape for _ in range(_COPIES)], 1 / moved_bytes)
 
 
 def _medians(trials: dict[Any, _Trial]) -> dict[Any, float]:
@@ -105,6 +109,7 @@ def _medians(trials: dict[Any, _Trial]) -> dict[Any, float]:
 
 
 def time_operators(outcomes: list[Outcome], threads: int | None) -> list[CpuTimes]:
+    """Return, for each dry run, the time that each of its operators takes on this CPU."""
     operators = [{*each.prefill, *each.first_step, *each.last_step} for each in outcomes]
     trials: dict[Any, _Trial] = {"launch": _launching(), "byte": _copying()}
     pool = functools.cache(_Weights)
@@ -124,6 +129,7 @@ def time_operators(outcomes: list[Outcome], threads: int | None) -> list[CpuTime
         torch.set_num_threads(before)
 
     def timed(weights: _Weights, operator: Operator) -> tuple[float, bool]:
+        """Return an operator's time, and whether arithmetic is what limits it."""
         moving_s = operator.moved_bytes * found["byte"]
         computing_s = operator.flops * found.get(operator.dtype, 0)
         seconds = found.get((weights, operator), max(moving_s, computing_s))

@@ -1,7 +1,7 @@
 """Variants and their quality, on real models, against a direct computation."""
 
-import importlib.util
 import math
+import sys
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from support.models import DISTILGPT2, FLAN_T5, saved_tiny, saved_with_letters, 
 from llmprof_magic import OptionError, compare_models
 from llmprof_magic.bench.models import quality
 from llmprof_magic.bench.models.grid import Grid
+from llmprof_magic.bench.models.recipe import transformers_recipe
 from llmprof_magic.bench.models.torch_workload import TorchWorkload
 from llmprof_magic.data.comparison import Quality
 from llmprof_magic.errors import LLMProfError
@@ -125,10 +126,17 @@ def test_variants_are_rows_and_a_ruined_one_is_damaged():
     assert "▸" in repr(comparison)
 
 
+@pytest.mark.parametrize("name", ["token", "use_auth_token", "proxies"])
+def test_a_key_or_a_password_stays_out_of_the_code_that_is_saved(name):
+    job = Grid("made/up", {"model_kwargs": {name: "hunter2"}})._jobs[0]
+    code = str(transformers_recipe(job, None, "AutoModel", "cpu", has_conv1d=False))
+    assert f"{name}=my_{name}" in code
+    assert "hunter2" not in code
+
+
 @pytest.mark.usefixtures("workers_in_this_process")
-def test_a_missing_library_is_a_row_that_names_it(tmp_path):
-    if importlib.util.find_spec("torchao"):
-        pytest.skip("torchao is installed.")
+def test_a_missing_library_is_a_row_that_names_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
     table = compare_models(tmp_path, variants={"small": {"quantize": "int8"}}).table
     assert "pip install torchao" in table.error["small"]
 

@@ -21,6 +21,8 @@ SLOW = pytest.mark.slow  # For a mistake that only a worker process can find.
         (["bench", "--model", DISTILGPT2, "--output", "x.pdf"], 2, "must end in"),
         (["bench"], 2, "--model"),
         (["bench", "--model", DISTILGPT2, "--variant", "half"], 2, "KEY=VALUE"),
+        (["bench", "--model", DISTILGPT2, "--variant", "torch_threads=00"], 2, "not 0."),
+        (["bench", "--model", DISTILGPT2, "--variant", "attention=True"], 2, "not True."),
         (["tune"], 2, "one model"),
         (["tune", DISTILGPT2, "--goal", "speed"], 2, "speed"),
         (["run", "absent.py"], 2, "absent.py"),

@@ -6,7 +6,7 @@ import pytest
 from llmprof_magic import cli
 
 
-@pytest.mark.parametrize("command", ["", "bench", "tune", "run", "report", "doctor"])
+@pytest.mark.parametrize("command", ["", "estimate", "bench", "tune", "run", "report", "doctor"])
 def test_each_command_prints_its_help(command, capsys):
     with pytest.raises(SystemExit) as exit:
         cli.main([*command.split(), "--help"])

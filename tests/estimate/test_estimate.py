@@ -247,6 +247,7 @@ def test_after_quick_moves_the_explorer_shows_the_estimate_of_the_last_position(
 def test_names_stay_text():
     card = {"name": MARKUP, "memory_bytes": 40 * GIB, "capability": 8.6}
     shown = estimate(LLAMA_8B | {"_name_or_path": "<b>x"}, gpu=card)._repr_html_()
+    assert "&lt;b&gt;x" in shown
     assert MARKUP not in shown
     assert "<b>x" not in shown
 

@@ -26,7 +26,8 @@ def estimate(
 
     Args:
         model: A name on the hub, a folder with a config.json, a config, or a loaded model.
-        like: A profile of any model that generated on your machine. It narrows the speed.
+        like: A profile of any model that generated on your machine. It makes the estimate of
+            speed more exact.
     """
     refuse_unknown(options, EstimateOptions)
     checked = EstimateOptions(**options)
@@ -40,7 +41,7 @@ def estimate(
 
 
 def estimate_from_flags(model: Any, like: Any, given: Mapping[str, Any]) -> Estimate | Estimates:
-    """A flag that may be repeated is a list only if it was."""
+    """Call `estimate` with parsed flags. A flag that was given once is a value, and not a list."""
     names = (each.name for each in fields(EstimateOptions) if each.name in given)
     options = {name: given[name] for name in names}
     for name, value in options.items():
@@ -49,6 +50,7 @@ def estimate_from_flags(model: Any, like: Any, given: Mapping[str, Any]) -> Esti
 
 
 def with_progress(work: Callable[[Progress], T], *, wanted: bool = True) -> T:
+    """Call `work` with a progress display, which is taken away however the work ends."""
     shown: list[Progress] = []
 
     def show_and_work() -> T:

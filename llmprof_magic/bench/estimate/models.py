@@ -38,7 +38,10 @@ def name_of(model: Any) -> str:
 
 
 def config_of(model: Any) -> str:
-    """Return a config's text. `LLMProfError` gives a cause, and `OptionError` a whole sentence."""
+    """Return a config's text.
+
+    The message of an `LLMProfError` is a clause, which the caller puts after "Cannot estimate".
+    """
     if isinstance(model, str | os.PathLike):
         return _read(_config_file(model))
     if isinstance(model, Mapping):
@@ -100,7 +103,8 @@ def _read(path: Path) -> str:
 
 
 def _offset_bytes(weights: Path) -> int:
-    """If the checkpoint is here, its first 8 bytes give the length of what precedes the weights."""
+    """Return how far the weights in a safetensors file are from alignment, which slows a CPU."""
+    # The first 8 bytes give the length of the header that follows them.
     with contextlib.suppress(OSError), weights.open("rb") as file:
         return (8 + int.from_bytes(file.read(8), "little")) % ALIGNMENT_BYTES
     return 0

@@ -66,12 +66,14 @@ def add_speed(answer: Answer, like: Like | None) -> None:
     is_quantised = bool(question.quantize or question.model.is_quantised)
     timer: speed.Timer | None
     if on_cpu and is_quantised:
-        answer.notes.append("There is no speed: quantised kernels on a CPU are not modelled.")
+        answer.notes.append("Speed is not estimated for quantised weights on a CPU.")
         return
     if on_cpu:
         timer, pace = _on_this_cpu(outcome, like if like and like.is_this_cpu else None)
     elif not (timer := speed.card_timer(device)):
-        answer.notes.append(f"There is no speed: the rates of the {device.name} are not known.")
+        answer.notes.append(
+            f"Speed is not estimated: the bandwidth and FLOP/s of the {device.name} are not known."
+        )
         return
     elif like:
         pace = _pace_on_a_card(like, device)

@@ -94,7 +94,10 @@ def _is_spent(reply: object) -> bool:
 
 
 def is_helper(value: object, kind: type) -> bool:
-    """Whether it only acts once it is entered. What can be closed, such as a client, is open."""
+    """Whether it is a context manager that sends its request only once it is entered.
+
+    One that has a `close` method, such as a client, is already open and is not the load's to close.
+    """
     return isinstance(value, kind) and not (hasattr(value, "close") or hasattr(value, "aclose"))
 
 

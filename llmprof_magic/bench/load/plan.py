@@ -34,7 +34,8 @@ class LoadLimits(Options):
     drain: float | None = option(
         None,
         optional(lambda drain: checked_amount("drain", drain, or_zero=True)),
-        "The most seconds to wait for a load's last requests. Default: twice its duration, or 20.",
+        "The most seconds to wait for a load's last requests. "
+        "Default: twice its duration, and at least 20.",
         "--drain S",
         float,
     )

@@ -11,12 +11,13 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from llmprof_magic.bench.models.job import Job
 from llmprof_magic.bench.models.quality import WINDOW
 from llmprof_magic.bench.models.recipe import gguf_recipe
+from llmprof_magic.bench.models.variants import HUB_ARGUMENTS
 from llmprof_magic.bench.models.workload import MAX_TEXTS, Workload, default_threads
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.track import Floats
 from llmprof_magic.errors import LLMProfError
 
-_TRANSFORMERS_ONLY = ("trust_remote_code", "revision", "token", "cache_dir", "local_files_only")
+_TRANSFORMERS_ONLY = ("trust_remote_code", *HUB_ARGUMENTS)
 
 
 class GgufWorkload(Workload):

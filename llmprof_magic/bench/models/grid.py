@@ -140,7 +140,9 @@ class Grid:
         done = self._done
         total = self._total
         text, share, left_s = row
-        each_s = spent_s / done if done else left_s and left_s / max(1 - share, 0.05)
+        each_s = spent_s / done if done else None
+        if each_s is None and left_s is not None:  # Go by the pace of the first row so far.
+            each_s = left_s / max(1 - share, 0.05)
         if each_s is not None:
             left_s = (each_s if left_s is None else left_s) + each_s * (total - done - 1)
         position = f"row {done + 1} of {total}: " if total > 1 else ""

@@ -118,9 +118,17 @@ class ModelOptions(Options):
         "--max-new-tokens N",
         int,
     )
-    device: str = option("auto", _device, "auto, cpu, gpu, cuda:N or mps.", "--device NAME")
+    device: str = option(
+        "auto",
+        _device,
+        "Where to run: auto, cpu, gpu, cuda:N or mps. Default: auto.",
+        "--device NAME",
+    )
     task: str = option(
-        "generate", _task, "generate, or forward for bare forward passes.", "--task NAME"
+        "generate",
+        _task,
+        "What to time: generate (the default), or forward for bare forward passes.",
+        "--task NAME",
     )
     chat: bool = option(False, bool, "Put each prompt into the model's chat template.", "--chat")
     model_kwargs: Mapping[str, Any] = option(
@@ -136,7 +144,7 @@ class ModelOptions(Options):
     max_kl: float = option(
         MAX_KL,
         functools.partial(checked_amount, "max_kl", or_zero=True),
-        f"A row whose KL divergence is above this is damaged. Default: {MAX_KL}.",
+        f"The highest KL divergence at which a row may be recommended. Default: {MAX_KL}.",
         "--max-kl KL",
         float,
     )
@@ -172,7 +180,7 @@ class GridOptions(Options):
 
 @dataclass(frozen=True)
 class Job:
-    """One variant of one model, at each batch size. With none, it is only scored."""
+    """One variant of one model, at each batch size. A job with no batch size is only scored."""
 
     model: str
     variant: Variant

@@ -11,6 +11,8 @@ from llmprof_magic.bench.models.job import Job
 from llmprof_magic.bench.models.variants import HUB_ARGUMENTS, PROMPT_LOOKUP, QUANTISERS
 
 _LINE_LENGTH = 88
+# These arguments may hold a key or a password, which must stay out of a saved result.
+_SECRETS = ("token", "use_auth_token", "proxies")
 _QUANTISATIONS = {"TorchAoConfig", "BitsAndBytesConfig"}
 _COMPUTE_IN_MODELS_DTYPE = """\
 for layer in model.modules():
@@ -46,7 +48,8 @@ class Recipe:
     _lines_run: int = 0
 
     def literal(self, name: str, value: Any) -> str:
-        if name != "token":  # A secret stays out of the saved result.
+        """Return the source of a value, or else the name of a variable that holds it."""
+        if name not in _SECRETS:
             with contextlib.suppress(ValueError, SyntaxError, RecursionError):
                 if ast.literal_eval(text := repr(value)) == value:
                     return json.dumps(value, ensure_ascii=False) if type(value) is str else text

@@ -36,6 +36,8 @@ class _Score:
 
 @dataclass
 class _Model:
+    """What is known of one model's quality."""
+
     files: list[tuple[str, int]]
     """The names and modification times of its files, if it is local."""
     reference: Reference | None = None

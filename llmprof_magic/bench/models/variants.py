@@ -38,9 +38,18 @@ _LOADING_ARGUMENTS = (
 _CACHES = ("dynamic", "static", "offloaded", "offloaded_static", "quantized", "none")
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _ALIASES = {
-    **{"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"},
-    **{"8bit": "int8", "fp8": "float8", "int4": "nf4", "4bit": "nf4", "quantised": "quantized"},
-    **{"int8_dynamic": "int8-dynamic", "false": "none", "true": "dynamic"},
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "8bit": "int8",
+    "int8_dynamic": "int8-dynamic",
+    "fp8": "float8",
+    "int4": "nf4",
+    "4bit": "nf4",
+    "quantised": "quantized",
+    "false": "none",  # As in cache=False.
+    "true": "dynamic",
 }
 
 

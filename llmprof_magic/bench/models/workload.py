@@ -17,7 +17,8 @@ from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import counted
 from llmprof_magic.errors import LLMProfError
 
-MAX_TEXTS = 5
+MAX_TEXTS = 5  # The most outputs that a row keeps.
+_MAX_CHARACTERS_PER_TOKEN = 100  # So that a huge prompt is cut before it is tokenised.
 
 
 def default_threads() -> int:
@@ -36,7 +37,7 @@ class Workload(quality.Scorer, abc.ABC):
     def __init__(self, job: Job, positions: int, *, shared_with_output: bool) -> None:
         self._job = job
         self.positions = positions
-        self._max_prompt = positions - job.options.max_new_tokens * shared_with_output
+        self._max_prompt = positions - (job.options.max_new_tokens if shared_with_output else 0)
         if self._max_prompt < 1:
             raise LLMProfError(
                 f"{job.model} has a context of {positions:,} tokens, which leaves no room for a "
@@ -95,7 +96,7 @@ class Workload(quality.Scorer, abc.ABC):
 
     def _tokens_of(self, prompt: Prompt) -> list[int]:
         """Tokenise a prompt. Truncate its text, not its tokens, to keep the chat template whole."""
-        text = prompt[: 100 * self._max_prompt]
+        text = prompt[: _MAX_CHARACTERS_PER_TOKEN * self._max_prompt]
         ids = self._encoded(text, prompt.system)
         while len(ids) > self._max_prompt:
             own = self._encode(text, special=False)
@@ -110,8 +111,8 @@ class Workload(quality.Scorer, abc.ABC):
     def _encoded(self, text: str, system: str) -> list[int]:
         if not self._job.options.chat:
             return self._encode(text, special=True)
-        turns = {"system": system} if system else {}
-        messages = [{"role": k, "content": v} for k, v in (turns | {"user": text}).items()]
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": text})
         return self._encode(self._in_template(messages), special=False)
 
     def _to_sample(self) -> tuple[list[list[int]], int]:

@@ -12,6 +12,7 @@ from llmprof_magic.bench.prompts.records import names_prompts
 from llmprof_magic.data.units import MIB
 
 FIRST_ROWS = 60  # The header is looked for among this many rows.
+_NO_DELIMITER = "\x1f"  # A CSV reader needs a delimiter, and no text holds this one.
 # A plausible column name: up to three short words, or nothing.
 _NAME = re.compile(r"[^\W\d][\w.:()-]{0,40}( [\w.()-]{1,20}){0,2}|")
 
@@ -69,12 +70,14 @@ def header_among(rows: Sequence[Header], column: str | None) -> Header | None:
             continue
         starts_a_table = row.has_only_names and row.after_blank
         width = len(row.cells)
+        # Under another header, this row is data that happens to hold such a word.
         if not starts_a_table and any(
             other.looks_like_header
             and (other.delimiter != row.delimiter or other.filled >= width - 1)
             for other in above
         ):
             continue
+        # So is a single word that has several lines above it.
         if row.filled == 1 and not starts_a_table and len({other.end for other in above}) > 1:
             continue
         if row.filled > 1 or not _is_a_title(row, rows, column):
@@ -110,8 +113,8 @@ def delimited_header(head: str, column: str | None, *, required: bool) -> Header
         return None
     header = header or likeliest(rows)
     if len(header.cells) == 1:  # With a single column, a comma is part of the text.
-        header = header._replace(delimiter="\x1f")
-    if header.delimiter in "\t\x1f":  # Such files are often written with no quoting at all.
+        header = header._replace(delimiter=_NO_DELIMITER)
+    if header.delimiter in ("\t", _NO_DELIMITER):  # Such files often have no quoting at all.
         try:
             list(_reader(head, header.delimiter, strict=True))
         except csv.Error as error:

@@ -107,7 +107,8 @@ def no_column(names: Sequence[str], column: str | None) -> NoPromptError:
 
 
 def names_conversations(name: str) -> bool:
-    return normalized(name) in _CONVERSATION_NAMES[:-1]
+    """Whether a list under this name is one conversation. Under "prompts" it may be several."""
+    return normalized(name) in _CONVERSATION_NAMES and normalized(name) != "prompts"
 
 
 def conversation_in(cell: str) -> Any:
@@ -128,7 +129,7 @@ def prompt_in(value: Any) -> Prompt:
     """Return text as it is. From a list of turns or messages, return the user's first."""
     if isinstance(value, Prompt):
         return value
-    if value is None or isinstance(value, str) or value != value:
+    if value is None or isinstance(value, str) or value != value:  # NaN is an empty cell.
         return Prompt(value if isinstance(value, str) else "")
     if is_message(value):
         return prompt_in([value])

@@ -102,6 +102,7 @@ def interleave(trials: Sequence[Trial], progress: Progress) -> None:
         for trial in order:
             if not survives(trial, functools.partial(trial.run_block, warmup=number < 0)):
                 alive.remove(trial)
+        # This includes the gaps between runs, or a quick function would need a great many sessions.
         if number >= 0:
             spent_each_s += (Clock.now() - start) / len(order)
 
