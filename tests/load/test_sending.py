@@ -43,7 +43,8 @@ def test_a_rate_starts_requests_while_all_earlier_ones_still_run():
     assert profile.summary["in_flight_peak"] == 10
 
 
-def test_users_never_wait_for_each_other():
+def test_users_never_wait_for_each_other_and_stop_at_the_limit_on_requests(monkeypatch):
+    monkeypatch.setattr("llmprof_magic.bench.load.sender.MAX_REQUESTS", 6)
     others_done = asyncio.Event()
 
     async def ask(number):
@@ -53,8 +54,9 @@ def test_users_never_wait_for_each_other():
             others_done.set()
         await asyncio.sleep(0.001)
 
-    profile = only(load_test(ask, prompts=range(10**5), users=2, **QUICK))
-    assert set(profile.requests.status) == {"ok"}
+    profile = only(load_test(ask, prompts=range(6), users=2, **QUICK | {"duration": 60}))
+    assert list(profile.requests.status) == ["ok"] * 6
+    assert "run_limit" in profile.note_codes
     assert profile.summary["in_flight_peak"] == 2
 
 
