@@ -6,26 +6,25 @@ import ast
 import os
 import threading
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from llmprof_magic.collect import consumer
+from llmprof_magic.collect.assembly import Ending, assemble, notes_on_peaks
 from llmprof_magic.collect.children.follower import ChildFollower
 from llmprof_magic.collect.collector import Collector, Context, Parent
 from llmprof_magic.collect.engines import EngineHooks
 from llmprof_magic.collect.events.executions import ExecutionLog
 from llmprof_magic.collect.events.recorder import EventRecorder
 from llmprof_magic.collect.gauges import overhead
-from llmprof_magic.collect.gauges.peaks import RAM, Levels
+from llmprof_magic.collect.gauges.peaks import Levels
 from llmprof_magic.collect.gauges.queue_clock import QueueClock
 from llmprof_magic.collect.gauges.window import Gauges, Window, kept_between
 from llmprof_magic.collect.holders.failure import Failure
 from llmprof_magic.collect.program import Program
-from llmprof_magic.collect.sensors.sampler import samplers_for
+from llmprof_magic.collect.samplers import samplers_for
 from llmprof_magic.collect.stacks.tree import CallTree
 from llmprof_magic.collect.system import torch_cuda
 from llmprof_magic.collect.system.allocations import failed_allocation
-from llmprof_magic.collect.system.environment import describe_environment, torch_threads
-from llmprof_magic.collect.system.identity import this_one
+from llmprof_magic.collect.system.environment import torch_threads
 from llmprof_magic.collect.system.limits import find_limits
 from llmprof_magic.collect.timers import AFTER_FAULT_S, NEVER
 from llmprof_magic.collect.tracers.code import CodeTracer
@@ -38,13 +37,10 @@ from llmprof_magic.core.threads import Flag, Task, start_thread
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.journal import Journal
 from llmprof_magic.data.recording import (
-    FailedAllocation,
-    Kept,
     Measurements,
     Recording,
     Run,
     Snapshot,
-    Status,
 )
 from llmprof_magic.errors import OptionError, exit_status, is_out_of_memory
 from llmprof_magic.options import SamplingOptions
@@ -59,26 +55,13 @@ COLLECTORS: list[type[Collector]] = [
     DeepTracer,
     EngineHooks,
 ]
-# What ends a session's timers is an `_Ending`, or one of these. Anything else counts as the second.
+# A session's timers are ended with an `Ending`, or with one of these. Any other value, such as the
+# weak reference to a `with` block that was left, counts as an interrupt.
 _CANCEL = "cancel"
 _INTERRUPTED = "interrupted"
 _CATCH_UP_S = 10.0  # For a run that nobody takes snapshots of.
 _JOIN_TIMEOUT_S = 2.0
-_LATE_SENSORS_S = 0.05
-
-
-class _Ending(NamedTuple):
-    """What the user's thread tells the session's thread as the window closes."""
-
-    wall_s: float
-    counters: Counters
-    status: Status = "interrupted"
-    error: str | None = None
-    """The type of the error. Its message is not kept, since it may quote a prompt."""
-    failed_allocation: FailedAllocation | None = None
-    kept: Kept | None = None
-    failure: list[Failure] | None = None
-    """Where memory ran out. The session's thread empties the list, so that it keeps nothing."""
+_LATE_SENSORS_S = 0.05  # With `late_sensors`, a run that is shorter than this opens none.
 
 
 class Session:
@@ -216,7 +199,7 @@ class Session:
             headroom.release_if_short()
             self._close_window(error)
             self._wait()
-        except KeyboardInterrupt:
+        except BaseException:  # An interrupt, or no memory for reading the window's end.
             self._context.timers.end(_INTERRUPTED)
             self._wait()
             raise
@@ -237,13 +220,12 @@ class Session:
         with self.guard("Describing the machine"):
             self._data.environment = {"torch_threads": torch_threads()}
         name = type(error).__name__ if status == "error" else None
-        failed = failed_allocation(error) if error is not None and is_out_of_memory(error) else None
-        failure = []
-        if error is not None and failed:
-            with self.guard("Finding what holds the memory"):
-                failure.append(Failure(error, self._code()))
-        kept = self._window.kept()
-        context.timers.end(_Ending(wall_s, counters, status, name, failed, kept, failure))
+        ending = Ending(wall_s, counters, status, name, self._window.kept())
+        with self.guard("Finding what holds the memory"):
+            if error is not None and is_out_of_memory(error):
+                ending.failed_allocation = failed_allocation(error)
+                ending.failure = Failure(error, self._code())
+        context.timers.end(ending)
 
     def _wait(self) -> None:
         __tracebackhide__ = True
@@ -336,27 +318,20 @@ class Session:
     def _serve(self) -> None:
         """Take the run from its start to its end. This is the session's thread."""
         try:
-            measured = self._measure()
+            ending = self._measure()
         finally:
             self._release()
             self._ready.set()
             if not self._parts:
                 self._on_cancel()
-        if measured:
-            recording = self._assemble(self._parts, measured.wall_s, measured.counters)
-            recording.status = measured.status
-            recording.error = measured.error
-            recording.failed_allocation = measured.failed_allocation
-            recording.out_of_memory = measured.failed_allocation is not None
-            recording.kept = measured.kept
-            while measured.failure:
-                with faults.guard("Finding what holds the memory", recording.note):
-                    measured.failure.pop().add_holders_to(recording)
+        if ending:
+            recording = self._assemble(self._parts, ending.wall_s, ending.counters)
+            ending.add_to(recording)
             self._recording = recording
             self._on_stop(recording)
         overhead.charge_thread()
 
-    def _measure(self) -> _Ending | None:
+    def _measure(self) -> Ending | None:
         """Open, sample and stop the collectors. Return how the run ended, unless it never began."""
         context = self._context
         if not self._ready.is_set():
@@ -367,8 +342,8 @@ class Session:
         context.stopping.set()
         if ending is _CANCEL or not (self._window and context.started.is_set()):
             return None
-        if not isinstance(ending, _Ending):  # An interrupt kept the user's thread from reading it.
-            ending = _Ending(*self._window.so_far())
+        if not isinstance(ending, Ending):  # An interrupt kept the user's thread from reading it.
+            ending = Ending(*self._window.so_far())
         self._parts = self._stop_collectors(self._window, ending.wall_s)
         return ending
 
@@ -378,8 +353,9 @@ class Session:
         headroom.reserve()
         context.gauges.open(context.changes, keeps_files_open=not context.parent)
         context.timers.add(_CATCH_UP_S, self._catch_up)
-        kinds = [EventRecorder, EngineHooks] if context.parent else COLLECTORS
-        self._collectors += [kind(context) for kind in kinds if not self._only_sensors]
+        if not self._only_sensors:
+            kinds = [EventRecorder, EngineHooks] if context.parent else COLLECTORS
+            self._collectors += [kind(context) for kind in kinds]
         if self._late_sensors:
             context.timers.add(_LATE_SENSORS_S, self._start_sensors)
         elif not context.parent:
@@ -424,46 +400,16 @@ class Session:
         with consumer.up_to_date():
             self._catch_up()
             self._tell_each(lambda each: gathered.update({each: each.stop(wall_s)}))
-            self._note_inexact_peaks({*window.peaks.hidden})
+            was_reset = self._ram_mark_was_reset
+            notes = notes_on_peaks(self._context, window.peaks, ram_mark_was_reset=was_reset)
+            self._data.add_notes(notes)
         return list(gathered.values())
 
     def _assemble(self, parts: list[Measurements], wall_s: float, counters: Counters) -> Recording:
-        options, limits = self._context.options, self._context.limits
-        data = Measurements.combine([*parts, self._data])
-        with faults.guard("Describing the machine", data.note):
-            data.environment = describe_environment(data, limits) | data.environment
-        named = [data.models[call.model] for call in data.calls[:1]] or data.models
-        return Recording(
-            label=options.label or (named[0].short_name if named else "run"),
-            started_at=self._started_at,
-            status="ok",
-            wall_s=wall_s,
-            counters=counters,
-            ram_limit_bytes=limits.ram_bytes,
-            cpu_limit_cores=limits.cpu_cores,
-            runs=self._runs,
-            pids=list(options.pids),
-            cpu_watts=options.cpu_watts,
-            price_per_hour=options.price_per_hour,
-            tags=dict(options.tags or {}),
-            slo=dict(options.slo or {}),
-            counts_allocations=True,
-            process=this_one(),
-            follows_children=options.children,
-            **vars(data),
+        parts = [*parts, self._data]
+        return assemble(
+            self._context, parts, wall_s, counters, started_at=self._started_at, runs=self._runs
         )
-
-    def _note_inexact_peaks(self, hidden: set[str]) -> None:
-        note, reset = self._data.note, self._context.options.reset_peaks
-        if not self._context.gauges.status:
-            note(
-                "peak_sampled", "Peak RAM is the highest sample: this system has no exact counter."
-            )
-        elif RAM in hidden and not self._ram_mark_was_reset:
-            why = "could not be reset" if reset else "was not reset"
-            note("peak_not_reset", f"Peak RAM is a lower bound: the system's peak counter {why}.")
-        if hidden - {RAM} and not reset:
-            note("peak_not_reset", "torch's peak is a lower bound: its counter was not reset.")
 
     def _join_threads(self) -> None:
         while self._threads:

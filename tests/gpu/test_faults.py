@@ -11,7 +11,7 @@ from support.loads import GIB
 from support.simulator import nvml
 
 from llmprof_magic import Profiler
-from llmprof_magic.collect.sensors import sampler
+from llmprof_magic.collect.samplers import background
 
 
 def run(seconds=0.0, **options):
@@ -128,7 +128,7 @@ def test_a_garbled_name_costs_only_the_name(sim):
 
 @pytest.mark.timing
 def test_a_hung_driver_is_left_behind_while_the_host_goes_on(sim, monkeypatch):
-    monkeypatch.setattr(sampler, "CLOSE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(background, "CLOSE_TIMEOUT_S", 0.2)
     with Profiler() as profiler:
         sim.fail("Utilization", nvml.UNKNOWN, delay_s=2)
         time.sleep(0.6)

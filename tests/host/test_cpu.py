@@ -10,9 +10,9 @@ import pytest
 from support.loads import burn
 
 from llmprof_magic import Profiler, benchmark, span
-from llmprof_magic.collect import session
+from llmprof_magic.collect import samplers, session
 from llmprof_magic.collect.gauges import overhead
-from llmprof_magic.collect.sensors import children, sampler
+from llmprof_magic.collect.sensors import children
 from llmprof_magic.collect.sensors.base import Sensor
 from llmprof_magic.collect.timers import Timers
 
@@ -46,7 +46,7 @@ def test_opening_a_slow_sensor_is_not_subtracted_from_the_run(monkeypatch):
         def read(self):
             return []
 
-    monkeypatch.setattr(sampler, "SENSORS", [*sampler.SENSORS, Slow])
+    monkeypatch.setattr(samplers, "SENSORS", [*samplers.SENSORS, Slow])
     assert cpu_s_of_a_planted_tenth() > 0.09
 
 
@@ -157,7 +157,7 @@ def test_a_child_that_starts_late_is_counted_in_its_own_span(interval):
 
 
 def test_a_child_that_ends_just_after_a_sample_is_counted_in_its_own_span(monkeypatch):
-    monkeypatch.setattr(children, "_TICK_S", 60)  # So that the last sample is always a recent one.
+    monkeypatch.setattr(children, "CPU_TICK_S", 60)  # So the last sample is always a recent one.
     with Profiler() as profiler:
         with span("with a child"):
             subprocess.run([sys.executable, "-S", "-c", CHILD.format(0.2)], check=True)

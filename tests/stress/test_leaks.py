@@ -6,9 +6,11 @@ import pytest
 import torch
 from support.kernel import Kernel
 from support.models import counts, prompts, tiny
+from support.samples import wait_for_samples
 
 from llmprof_magic import Profiler
-from llmprof_magic.collect.sensors import sampler
+from llmprof_magic.collect import samplers
+from llmprof_magic.collect.samplers import background
 from llmprof_magic.collect.sensors.base import Reading, Sensor
 
 STATE = """
@@ -81,16 +83,16 @@ def test_a_sensor_that_hangs_or_throws_does_not_hold_up_the_cells(monkeypatch, w
         def read(self):
             raise ZeroDivisionError
 
-    monkeypatch.setattr(sampler, "SENSORS", [*sampler.SENSORS, Hanging, Throwing])
-    monkeypatch.setattr(sampler, "OPEN_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(sampler, "CLOSE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(samplers, "SENSORS", [*samplers.SENSORS, Hanging, Throwing])
+    monkeypatch.setattr(background, "OPEN_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(background, "CLOSE_TIMEOUT_S", 0.2)
     results = []
     for _ in range(2):
         with Profiler() as profiler:
-            time.sleep(0.3)
+            wait_for_samples(profiler, 2)
         results.append(profiler.result)
     freed.set()
-    sampler.hung_threads["hanging"].join()
+    background.hung_threads["hanging"].join()
     first, second = ("\n".join(result.notes) for result in results)
     assert "throwing sensor failed" in first
     assert "hanging sensor stopped answering" in first

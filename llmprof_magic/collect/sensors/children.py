@@ -14,7 +14,7 @@ from llmprof_magic.collect.gauges import overhead
 from llmprof_magic.collect.sensors import helper
 from llmprof_magic.collect.sensors.base import Reading, Sensor
 from llmprof_magic.collect.sensors.process_table import ProcessTable
-from llmprof_magic.collect.system.processes import is_alive, this_process
+from llmprof_magic.collect.system.processes import CPU_TICK_S, is_alive, this_process
 from llmprof_magic.core import faults
 from llmprof_magic.core.clock import Clock
 from llmprof_magic.data.recording import Measurements
@@ -22,7 +22,6 @@ from llmprof_magic.data.recording import Measurements
 with contextlib.suppress(ImportError):
     import resource
 
-_TICK_S = 0.01  # Other processes' CPU times advance in these steps.
 _MIN_LOAD_INTERVAL_S = 0.1
 _MAX_INTERVAL_S = 0.5
 _EARLY_S = 0.7  # Many cells begin by starting a process, which may be brief.
@@ -88,7 +87,7 @@ class ChildrenSensor(Sensor):
     def _on_edge(self) -> None:
         # A recent reading will do, unless a child has been reaped since, whose time it may lack.
         taken = self._taken
-        if taken and (Clock.now() - taken.clock >= _TICK_S or _reaped_s() != taken.reaped_s):
+        if taken and (Clock.now() - taken.clock >= CPU_TICK_S or _reaped_s() != taken.reaped_s):
             with overhead.charged(), faults.guard("Reading the children's time", self._data.note):
                 self._take_times()
 
@@ -210,7 +209,9 @@ class ChildrenSensor(Sensor):
         return getattr(memory, "pss", memory.uss)
 
     def describe(self) -> Measurements:
-        for pid in self.context.options.pids if self.context.stopping.is_set() else ():
+        if not self.context.stopping.is_set():
+            return self._data
+        for pid in self.context.options.pids:
             if not is_alive(pid):
                 message = f"Process {pid} ended; it is counted up to its last reading."
                 self._data.note("process_ended", message)

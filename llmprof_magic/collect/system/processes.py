@@ -1,4 +1,4 @@
-"""Which processes count as ours: this one, those of `--pid`, and the descendants of either."""
+"""Reading facts about a process: whether it lives, its memory, and whether it is one of ours."""
 
 import contextlib
 import functools
@@ -10,6 +10,8 @@ import psutil
 
 from llmprof_magic.collect.system import procfs
 
+CPU_TICK_S = 0.01
+"""The CPU times of other processes advance in steps of this size."""
 _MARK_AND_LEVEL = re.compile(rb"VmHWM:\s*(\d+) kB\nVmRSS:\s*(\d+) kB")
 _by_pid = functools.lru_cache(maxsize=1)(psutil.Process)
 
@@ -37,6 +39,12 @@ def ram_of(process: psutil.Process) -> tuple[int, int]:
     with contextlib.suppress(ValueError):
         return parse_ram(procfs.read_text(f"proc/{process.pid}/status").encode())
     return process.memory_info().rss, 0
+
+
+def core_wait_s() -> float:
+    """Return how long this thread has waited for a core, or 0 if the system does not tell."""
+    fields = procfs.read_text("proc/thread-self/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
 
 
 def process_tree_test(roots: Container[int]) -> Callable[[int], bool]:
