@@ -1,11 +1,14 @@
+import asyncio
+import contextvars
+import inspect
 import os
 import threading
 import time
 
 import psutil
 import pytest
-from support.charts import until
 from support.loads import burn
+from support.samples import wait_for_samples
 
 from llmprof_magic import LLMProfError, OptionError, Profiler, history, load, span
 from llmprof_magic.collect.gauges.window import Window
@@ -84,6 +87,86 @@ def test_spans_nest_decorate_and_work_on_threads():
     assert spans.duration_s["outer"] >= spans.duration_s[["inner", "decorated"]].sum()
 
 
+@pytest.mark.usefixtures("fake_clock")
+def test_a_decorated_coroutine_or_generator_has_a_span_for_as_long_as_it_runs():
+    @span("coroutine")
+    async def fetch():
+        await asyncio.sleep(0)
+        time.sleep(1)
+        return "page"
+
+    @span("async generator")
+    async def echo():
+        time.sleep(2)
+        try:
+            yield (yield "ready")
+        except KeyError:
+            yield "caught"
+
+    @span("generator")
+    def count():
+        for number in range(3):
+            time.sleep(1)
+            if (yield number):
+                raise KeyError
+
+    async def main():
+        replies = echo()
+        said = [await fetch(), await anext(replies), await replies.asend("hi")]
+        said.append(await replies.athrow(KeyError()))
+        return said + [each async for each in replies]
+
+    with Profiler() as profiler:
+        assert run_to_its_end(main()) == ["page", "ready", "hi", "caught"]
+        assert list(count()) == [0, 1, 2]
+        next(count())  # It is dropped after one step.
+        next(failing := count())
+        with pytest.raises(KeyError) as kept:
+            failing.send(True)
+        time.sleep(9)
+    assert list(profiler.result.spans.duration_s) == pytest.approx([1, 2, 3, 1, 1])
+    assert kept.traceback[-1].name == count.__name__
+    assert inspect.iscoroutinefunction(fetch)
+    assert inspect.isasyncgenfunction(echo)
+    assert inspect.isgeneratorfunction(count)
+
+
+def run_to_its_end(coroutine):
+    """With no event loop, so that it stays on the thread whose sleeps move the virtual clock."""
+    try:
+        while True:
+            coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+
+
+@pytest.mark.usefixtures("fake_clock")
+def test_tasks_that_share_one_span_object_each_end_their_own():
+    shared = span("shared")
+
+    def task():
+        with shared:
+            yield
+
+    tasks = [(contextvars.copy_context(), task()) for _ in range(2)]
+    with Profiler() as profiler:
+        for (context, steps), then_s in zip(tasks * 2, [1, 2, 4, 8], strict=True):
+            context.run(next, steps, None)
+            time.sleep(then_s)
+    assert list(profiler.result.spans.duration_s) == pytest.approx([1 + 2, 2 + 4])
+
+
+@pytest.mark.usefixtures("not_strict")
+def test_an_exception_that_cannot_be_printed_passes_through_too():
+    class UnprintableError(RuntimeError):
+        def __str__(self):
+            return self.never_set
+
+    with pytest.raises(UnprintableError), Profiler() as profiler:
+        raise UnprintableError
+    assert profiler.result.status == "error"
+
+
 def test_a_span_still_open_at_the_end_closes_with_the_run():
     profiler = Profiler().start()
     with span("unfinished"):
@@ -99,11 +182,7 @@ def test_a_sample_that_is_stored_just_after_the_window_closed_leaves_a_file_that
     kept = Window.kept
 
     def sample_first(window):
-        def rows():
-            return len(profiler._session.snapshot().recording.tracks["host"])
-
-        enough = rows() + 2
-        until(lambda: rows() >= enough)
+        wait_for_samples(profiler, 2)
         return kept(window)
 
     monkeypatch.setattr(Window, "kept", sample_first)

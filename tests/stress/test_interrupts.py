@@ -34,7 +34,7 @@ CELLS = {
     "a second interrupt": "%%llmprof --quiet\nraise KeyboardInterrupt",
     "two profiles": "%%llmprof --quiet\n%%llmprof --quiet\npass",
     "the line magic": "%llmprof --quiet a = 1",
-    "spans": "%%llmprof --quiet\nwith span('a'), span('b'): pass",
+    "spans": "%%llmprof --quiet\nwith span('a'), span('b'): list(span('c')(letters)())",
     "generate": f"%%llmprof --quiet\n{GENERATE}",
     "a hand-written loop": "%%llmprof --quiet\ndecode()",
     "watch": "%%llmprof --quiet\nwith watch(plain): plain(batch['input_ids'])",

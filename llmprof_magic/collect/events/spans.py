@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any, TypeVar, cast
 
 from llmprof_magic.collect.events.recorder import OpenSpan, innermost_span, running
 from llmprof_magic.collect.gauges import overhead
 from llmprof_magic.core.clock import Clock, stamper
 from llmprof_magic.core.interrupts import watched_exit, when_block_ends
+from llmprof_magic.core.patches import Function
 from llmprof_magic.errors import OptionError
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 def begin(opened: OpenSpan) -> None:
@@ -27,7 +35,8 @@ class span(contextlib.ContextDecorator):
     """Name an interval of the timeline: `with span("tokenise"): ...`, or `@span("step")`.
 
     It is shaded on the chart and gets a row in `Profile.spans`, in every running profile. Outside
-    a profile it does nothing. Spans may nest, and may be used on any thread.
+    a profile it does nothing. Spans may nest, and may be used on any thread. On a coroutine
+    function or a generator function, the span lasts from its first step until it has finished.
     """
 
     def __init__(self, name: str) -> None:
@@ -39,10 +48,26 @@ class span(contextlib.ContextDecorator):
     def _recreate_cm(self) -> span:
         return span(self.name)  # A decorated function may run on several threads at once.
 
+    def __call__(self, function: FunctionT) -> FunctionT:
+        # Calling one of these only makes an object, and none of its code has run by then.
+        if inspect.iscoroutinefunction(function):
+            wrapper = _around_coroutine(self.name, function)
+        elif inspect.isasyncgenfunction(function):
+            wrapper = _around_async_generator(self.name, function)
+        elif inspect.isgeneratorfunction(function):
+            wrapper = _around_generator(self.name, function)
+        else:
+            return super().__call__(function)
+        return cast(FunctionT, functools.wraps(function)(wrapper))
+
     def __enter__(self) -> None:
+        self._open(functools.partial(when_block_ends, self))
+
+    def _open(self, call_when_left: Callable[[Callable[[object], object]], object]) -> None:
+        """`call_when_left` makes the weak reference that ends the span if `__exit__` does not."""
         with overhead.charged():
             opened = OpenSpan(self.name, "user", _open_one(innermost_span.get()))
-            opened.block = when_block_ends(self, stamper(opened.left_at.append))
+            opened.block = call_when_left(stamper(opened.left_at.append))
             self._entered.append(opened)
             innermost_span.set(opened)
         with overhead.charged():
@@ -51,8 +76,71 @@ class span(contextlib.ContextDecorator):
     @watched_exit
     def __exit__(self, *_: object) -> None:
         with overhead.charged():
-            end(self._entered.pop())
+            opened = self._callers_entry()
+            self._entered.remove(opened)
+            end(opened)
             innermost_span.set(_open_one(innermost_span.get()))
+
+    def _callers_entry(self) -> OpenSpan:
+        """Several threads or tasks may be inside this one object, and leave it in any order."""
+        opened = innermost_span.get()
+        while opened and (opened.left_at or opened not in self._entered):
+            opened = opened.outer
+        return opened or self._entered[-1]
+
+
+def _around_coroutine(name: str, function: Function) -> Function:
+    async def in_span(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with span(name):
+            return await function(*args, **kwargs)
+
+    return in_span
+
+
+def _around_generator(name: str, function: Function) -> Function:
+    """No `with` may be around the `yield`, as its exit could run in a finalizer.
+
+    So a generator that raises, or is closed early, ends its span by being freed.
+    """
+
+    def in_span(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        __tracebackhide__ = True
+        manager = span(name)
+        result = yield from _entered_until_freed(manager, function(*args, **kwargs))
+        manager.__exit__()
+        return result
+
+    return in_span
+
+
+def _entered_until_freed(manager: span, generator: Any) -> Any:
+    """The caller keeps the generator in no variable, where a traceback would keep it alive."""
+    manager._open(functools.partial(weakref.ref, generator))
+    return generator
+
+
+def _around_async_generator(name: str, function: Function) -> Function:
+    """An event loop closes an async generator in a task, so `with` is safe here.
+
+    The loop passes `asend` and `athrow` on, as `yield from` would.
+    """
+
+    async def in_span(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        __tracebackhide__ = True
+        with span(name), contextlib.suppress(StopAsyncIteration):
+            async with contextlib.aclosing(function(*args, **kwargs)) as source:
+                step = source.asend(None)
+                while True:
+                    item = await step
+                    try:
+                        step = source.asend((yield item))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
+                        step = source.athrow(error)
+
+    return in_span
 
 
 def _open_one(innermost: OpenSpan | None) -> OpenSpan | None:
