@@ -14,6 +14,7 @@ from support.tools import clean_environment
 
 from llmprof_magic import OptionError, Profile, Profiler, doctor
 from llmprof_magic.collect.events.recorder import running
+from llmprof_magic.collect.sensors.gpu import amd
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.track import Track
 
@@ -110,6 +111,22 @@ def test_amdsmi_is_opened_again_after_another_library_has_shut_it_down(amdsmi):
         working["amdsmi_get_gpu_vram_usage"] = lambda _: {"vram_used": 8192}
         amdsmi.amdsmi_init = lambda: vars(amdsmi).update(working)
     assert profiler.result.summary["vram_peak_bytes"] == 8 * GIB
+
+
+def test_what_amdsmi_prints_as_it_is_imported_is_hidden_and_the_cells_output_is_not(
+    sim, monkeypatch, tmp_path, capsys
+):
+    (tmp_path / "amdsmi.py").write_text(
+        "import threading\nprint('no library')\n"
+        "cell = threading.Thread(target=print, args=['mine'])\ncell.start()\ncell.join()\n"
+        "raise OSError"
+    )
+    sim.reset(0)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(amd, "_is_on_the_path", lambda: True)
+    stdout = sys.stdout
+    assert "amdsmi did not start" in repr(Profiler().start().stop())
+    assert (capsys.readouterr().out, sys.stdout) == ("mine\n", stdout)
 
 
 def test_what_mps_holds_is_not_also_other_processes_memory():

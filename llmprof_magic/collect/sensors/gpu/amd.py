@@ -4,14 +4,15 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import io
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from llmprof_magic.collect.sensors.base import Unavailable
 from llmprof_magic.collect.sensors.gpu.base import Driver
+from llmprof_magic.core.patches import Patches
 from llmprof_magic.data.recording import Gpu, Measurements
 from llmprof_magic.data.units import MIB
 from llmprof_magic.errors import OptionError, describe
@@ -20,6 +21,31 @@ from llmprof_magic.errors import OptionError, describe
 @functools.cache
 def _is_on_the_path() -> bool:
     return importlib.util.find_spec("amdsmi") is not None
+
+
+class _WithoutThisThread:
+    """A stream that drops what the thread that made it writes, and passes on all else."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._thread = threading.get_ident()
+
+    def write(self, text: str) -> Any:
+        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _import_quietly() -> Any:
+    """amdsmi prints when it finds no library. The cell may be running, and keeps its own output."""
+    patches = Patches()
+    try:
+        if "amdsmi" not in sys.modules:
+            patches.set(sys, "stdout", _WithoutThisThread(sys.stdout))
+        return importlib.import_module("amdsmi")
+    finally:
+        patches.undo()
 
 
 def _number(ask: Callable[[], Any], scale: float = 1) -> float | None:
@@ -107,8 +133,7 @@ class AmdDriver(Driver):
 
     def __init__(self, wanted: tuple[int, ...] | None) -> None:
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # It prints when it has no library.
-                smi = importlib.import_module("amdsmi")
+            smi = _import_quietly()
             smi.amdsmi_init()
             found = [_Device(smi, *each) for each in enumerate(smi.amdsmi_get_processor_handles())]
         except Exception as error:
@@ -125,7 +150,7 @@ class AmdDriver(Driver):
     def describe(self, devices: Sequence[Any], *, ended: bool) -> Measurements:
         data = Measurements()
         if not self._certain:
-            message = "All GPUs were watched: this ROCm does not tell which are visible. Use --gpu."
+            message = "All GPUs were watched, as ROCm does not say which are visible. Use `--gpu`."
             data.note("gpus_ambiguous", message)
         return data
 
@@ -137,7 +162,8 @@ class AmdDriver(Driver):
 def _visible(devices: list[_Device]) -> list[_Device] | None:
     """Return the devices that HIP sees, or None where its numbers cannot be matched to them."""
     hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    ranked = len({device.rank for device in devices} - {None}) == len(devices) or not devices[1:]
+    ranks = {device.rank for device in devices} - {None}
+    ranked = len(ranks) == len(devices) or len(devices) < 2
     left = sorted(devices, key=lambda device: device.rank or 0)
     # HIP's indexes count only the devices that ROCR_VISIBLE_DEVICES leaves.
     for setting in (os.environ.get("ROCR_VISIBLE_DEVICES"), hip):
