@@ -17,6 +17,7 @@ from typing import Any
 
 from llmprof_magic.collect.children import invitation
 from llmprof_magic.collect.children.invitation import Invitation
+from llmprof_magic.collect.children.report import Following
 from llmprof_magic.collect.collector import Parent
 from llmprof_magic.collect.session import Session
 from llmprof_magic.collect.system import torch_cuda
@@ -163,15 +164,15 @@ class _Followed:
             cards=tuple(uuids[index] for index in torch_cuda.allocators() if uuids),
             followed=True,
         )
-        facts = {"torch_threads": self._threads, "origin": self._session.origin}
-        facts |= {"cost_s": self._start_up_s + self._waited_s, "may_lag": self._may_lag}
-        environment = recording.environment | facts
+        environment = recording.environment | {"torch_threads": self._threads}
+        recording = replace(recording, processes=[own], environment=environment)
+        cost_s = self._start_up_s + self._waited_s
+        following = Following(self._session.origin, cost_s, self._may_lag)
         self._is_at_work = bool(unfinished.calls or unfinished.spans)
-        return Snapshot(replace(recording, processes=[own], environment=environment), unfinished)
+        return Snapshot(following.add_to(recording), unfinished)
 
     def _write(self, *, is_sending: bool = False) -> None:
         latest = self._latest_work
-        # If so, more work may end before the next write, and be lost if the process is killed.
         self._may_lag = self._has_news and not is_sending and self._waiting_left_s < _LAST_WAIT_S
         self._journal.write()
         self._written_work, self._written_cpu_s = latest, Clock.process_cpu()

@@ -17,8 +17,8 @@ _BEFORE_START_S = 0.002  # For a task that is due before the window has opened.
 _BATCH = 500  # Records are cheaper in batches. Whoever reads the state applies the rest first.
 _SLACK_S = 0.001  # Tasks that are due this close together share one wake-up.
 AFTER_FAULT_S = 2.0  # How long a periodic task waits after it has failed.
-_NO_MEMORY_S = 0.01
-_IDLE_S = 3600.0
+_NO_MEMORY_S = 0.01  # The pause before trying again after a MemoryError.
+_IDLE_S = 3600.0  # The period of a task that does nothing, so that some task is always next.
 _DUE = operator.attrgetter("due")
 
 
@@ -42,7 +42,7 @@ class Timers:
 
     def run(self, started: Flag, note: Callable[[str, str], None]) -> object:
         """Run the tasks from when `started` is set, and keep the hooks' records from piling up."""
-        timers = [_Timer(Clock.monotonic() + _IDLE_S, lambda: _IDLE_S)]  # So that there is one.
+        timers = [_Timer(Clock.monotonic() + _IDLE_S, lambda: _IDLE_S)]
         while True:
             try:
                 return self._run(timers, started, note)

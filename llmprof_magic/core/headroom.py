@@ -12,6 +12,7 @@ def _mapped(size: int) -> mmap.mmap:
 
 
 def has_room(size: int = 128 * _MIB) -> bool:
+    """Return whether this many more bytes of address space can be had."""
     try:
         _mapped(size).close()
     except (OSError, MemoryError):

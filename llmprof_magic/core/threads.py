@@ -115,7 +115,10 @@ class Task:
     """
 
     def __init__(self, name: str, function: Callable[[], object], *, hidden: bool = False) -> None:
-        """A `hidden` one takes no signals and `threading` does not list it, so none can join it."""
+        """A `hidden` task gets no signals, and `threading` does not list its thread.
+
+        That is for a followed child, whose own code may join every thread or wait for a signal.
+        """
         self._is_hidden = hidden
         context = contextvars.copy_context()
         self._functions = [lambda: context.run(function)]

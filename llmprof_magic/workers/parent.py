@@ -194,7 +194,9 @@ def launch_detached(command: list[str], log: IO[bytes], **settings: Any) -> Pipe
 def read_pid(process: Pipes) -> int:
     """Read up to a new worker's first message. Raises `EOFError` if it has died."""
     assert process.stdout
-    any(line.endswith(START_MARKER) for line in process.stdout)
+    for line in process.stdout:
+        if line.endswith(START_MARKER):
+            break
     return int(pickle.load(process.stdout))
 
 
@@ -213,7 +215,8 @@ def last_line_of(log: IO[bytes]) -> str:
 def cause_of_death(status: int | None, log: IO[bytes]) -> str:
     if status == _KILLED:
         return "The worker process was killed, as happens when memory runs out."
-    how: str | None = "perhaps killed for lack of memory"  # Only its parent learns its status.
+    # A resident worker is no child of ours, so its status is unknown.
+    how: str | None = "perhaps killed for lack of memory"
     if status is not None:
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"The worker process died ({': '.join(filter(None, [how, last_line_of(log)]))[:200]})."

@@ -56,9 +56,9 @@ class _Process:
 
 
 class Residence:
-    """The place of one process, which leaves after `stay_s` idle seconds. Calls take turns.
+    """Keeps one worker process, which exits after `stay_s` idle seconds. Calls take turns in it.
 
-    A new process is started when `settings` returns something else than it did for the last one.
+    A new process is started when `settings` returns another value than it did for the last call.
     """
 
     def __init__(self, stay_s: float, settings: Callable[[], object] = tuple) -> None:
@@ -76,6 +76,7 @@ class Residence:
         return bool(idle and idle.is_alive and Clock.monotonic() < idle.usable_until)
 
     def take(self, function: str) -> _Process | None:
+        """Return the idle process if it suits this function and these settings, or else end it."""
         purpose, self._purpose = self._purpose, (function, self._settings())
         if not (self.is_warm and purpose == self._purpose):
             self.vacate()

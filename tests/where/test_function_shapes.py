@@ -194,7 +194,7 @@ def test_samples_that_waited_only_for_the_gil_do_not_blame_the_machine(monkeypat
     def rank():
         json.loads(document)
 
-    monkeypatch.setattr(stack_sampler, "_core_wait_s", lambda: waited_s)
+    monkeypatch.setattr(stack_sampler, "core_wait_s", lambda: waited_s)
     document = json.dumps([{"a": 1.5}] * 15_000)
     text = "end = time.time() + 1\nwhile time.time() < end:\n    parse(); rank()"
     for waited_s in (0, 1):

@@ -21,7 +21,7 @@ from llmprof_magic.data.processes import one_for_each
 from llmprof_magic.data.recording import NOTHING, Measurements
 
 _EVENTS = ("loading", "audio", "models")
-_VERSIONS = ("torch", "transformers", "vllm", "unhooked_engines")
+_FACTS_OF_LIBRARIES = ("torch", "transformers", "vllm", "unhooked_engines")
 
 
 class ChildFollower(Collector):
@@ -114,7 +114,7 @@ class ChildFollower(Collector):
                 for event in recording.events.get(kind, ()):
                     whole.events.setdefault(kind, []).append(report.event(event))
             if recording.calls or recording.passes:
-                facts = {name: recording.environment.get(name) for name in _VERSIONS}
+                facts = {name: recording.environment.get(name) for name in _FACTS_OF_LIBRARIES}
                 facts["children_torch_threads"] = recording.environment.get("torch_threads")
                 self.data.environment |= {name: fact for name, fact in facts.items() if fact}
         recorder.replace_those_of_children(whole)
@@ -124,5 +124,6 @@ class ChildFollower(Collector):
 
 def _remove(folder: Path, owner: int) -> None:
     """A fork undoes its parent's changes too, but must leave the folder."""
-    for _ in range(2 * (os.getpid() == owner)):  # A child may add a file during the first attempt.
-        shutil.rmtree(folder, ignore_errors=True)
+    if os.getpid() == owner:
+        for _ in range(2):  # A child may add a file during the first attempt.
+            shutil.rmtree(folder, ignore_errors=True)

@@ -19,7 +19,7 @@ _NOTABLE_COST_SHARE = 0.1
 
 
 def _cpu_s(process: psutil.Process) -> float:
-    """With that of the children it has reaped, which is where a fork server's work shows."""
+    """Include the time of the children it has reaped, which is where a fork server's shows."""
     with contextlib.suppress(psutil.Error):
         return float(sum(process.cpu_times()[:4]))
     return 0.0
@@ -43,7 +43,7 @@ def notes_on(reports: Sequence[Report], earlier: Mapping[psutil.Process, float])
         yield Note(
             "children_unfollowed",
             "A Python child from before this run was at work, and its tokens are not counted. "
-            "--children follows only new processes: start a pool in the cell, and anew in each "
+            "`--children` follows only new processes: start a pool in the cell, and anew in each "
             "repeat. The same holds for multiprocessing's fork server.",
         )
     if names := [report.process.name for report in reports if _was_cut_short(report)]:
@@ -58,20 +58,19 @@ def notes_on(reports: Sequence[Report], earlier: Mapping[psutil.Process, float])
             "Some work of the ranks could not be compared, so it is added up. If they computed "
             "one answer together, as in tensor parallelism, it is counted once for each rank.",
         )
-    cost_s = sum(report.recording.environment["cost_s"] for report in reports)
+    cost_s = sum(report.following.cost_s for report in reports)
     whole_s = sum(report.process.cpu_s or 0.0 for report in reports)
     if cost_s > max(_NOTABLE_COST_S, _NOTABLE_COST_SHARE * whole_s):
         yield Note(
             "children_slowed",
-            f"The children's times include about {show('_s', cost_s)} in all that --children "
-            "took, to start in each and to report its work.",
+            f"`--children` itself added about {show('_s', cost_s)} in all to the children's "
+            "times, by starting in each child and reporting its work.",
         )
 
 
 def _was_cut_short(report: Report) -> bool:
-    recording = report.recording
-    is_open = any(call.status == "running" for call in recording.calls)
-    return bool((is_open or recording.environment["may_lag"]) and report.has_died)
+    is_open = any(call.status == "running" for call in report.recording.calls)
+    return (is_open or report.following.may_lag) and report.has_died
 
 
 def _is_unmatched(report: Report) -> bool:

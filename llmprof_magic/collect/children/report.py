@@ -3,16 +3,39 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from llmprof_magic.collect.system.processes import is_alive
 from llmprof_magic.data.inference import Call, Counters, Passes
 from llmprof_magic.data.journal_reader import GrowingFile, JournalReader, Part
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.processes import Process
-from llmprof_magic.data.recording import Event, Span
+from llmprof_magic.data.recording import Event, Recording, Span
 from llmprof_magic.data.track import FloatArray
 
 _SPANS_OF_A_PROCESS = 10**9  # Each process numbers its spans from 0.
+_FOLLOWING = "following"
+
+
+class Following(NamedTuple):
+    """What a child says about being followed. The parent reads it, and no result keeps it.
+
+    A journal holds only recordings, so it travels as one entry of the child's `environment`.
+    """
+
+    origin: float
+    """When the child's window opened, on `Clock.now`, which all processes of a machine share."""
+    cost_s: float
+    """The time that the child has spent on starting the profiler, and on waiting for writes."""
+    may_lag: bool
+    """Whether work may end before the next write, and so be lost if the child is killed."""
+
+    def add_to(self, recording: Recording) -> Recording:
+        return replace(recording, environment=recording.environment | {_FOLLOWING: self._asdict()})
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Following":
+        return cls(**recording.environment[_FOLLOWING])
 
 
 class ChildJournal:
@@ -59,8 +82,8 @@ class Report:
         self.recording = part.recording
         self.finished = part.finished
         self.process: Process = self.recording.processes[0]
-        # All the processes of a machine share the clock that runs are timed by.
-        self.start_s = self.recording.environment["origin"] - origin
+        self.following = Following.of(self.recording)
+        self.start_s = self.following.origin - origin
         self._models = [index_of(model) for model in self.recording.models]
 
     @property

@@ -121,9 +121,8 @@ def _answered(recorded: RequestRecorder | None, result: Any) -> Any:
         elif raw is None:
             _end_unless_queued(recorded, result)
         else:
-            _record_whole_response(
-                recorded, raw, if_no_json="ok"
-            )  # The caller gets the error when parsing it.
+            # If it is not JSON, the caller gets that error when parsing it.
+            _record_whole_response(recorded, raw, if_no_json="ok")
     return result
 
 

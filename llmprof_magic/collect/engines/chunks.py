@@ -90,9 +90,8 @@ def _read_protocol(item: Any) -> Chunk | None:
     if kind == "error":
         return Chunk(ending="error")
     # A user's own {"type": "text", ...} is output. The helpers' events are objects.
-    if (kind in _SILENT and not (kind == "text" and isinstance(item, Mapping))) or kind.startswith(
-        _REPEATS
-    ):
+    is_users_text = kind == "text" and isinstance(item, Mapping)
+    if (kind in _SILENT and not is_users_text) or kind.startswith(_REPEATS):
         return Chunk()
     if isinstance(_field(item, "choices"), list) or _field(item, "usage") is not None:
         return _read_completions(item)
@@ -125,10 +124,8 @@ def _read_responses(item: Any, kind: str) -> Chunk:
     if kind.endswith(".delta"):
         return Chunk((0,) if _field(item, "delta") else (), is_reasoning="reasoning" in kind)
     response = _field(item, "response") if kind else item
-    status, usage = (
-        kind.removeprefix("response.") or _field(item, "status"),
-        _field(response, "usage"),
-    )
+    status = kind.removeprefix("response.") or _field(item, "status")
+    usage = _field(response, "usage")
     has_ended = status in ("completed", "incomplete", *_FAILURES)
     ending = (
         _ending(status, _field(response, "incomplete_details", "reason")) if has_ended else None

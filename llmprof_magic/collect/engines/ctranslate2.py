@@ -134,7 +134,7 @@ class _Batch:
             ]
         else:
             echoes = given.get("include_prompt_in_result", True)
-            self._forced = [len(each) * echoes for each in inputs]
+            self._forced = [len(each) if echoes else 0 for each in inputs]
             prompts = [len(each) for each in inputs]
         self._unreported = 0 if translates else 1  # The first token starts the decoder.
         self._seen = [0] * len(inputs)
@@ -144,8 +144,9 @@ class _Batch:
             note_all("not_counted", "An asynchronous beam search of CTranslate2 is not counted.")
             return
         self.requests = _begin(model, [static + n for n in prompts], stepwise=self.stepwise)
-        for request in self.requests if not static else ():  # A static prompt may be cached.
-            request.add_usage(Usage(cached_tokens=0))
+        if not static:  # A static prompt may be cached.
+            for request in self.requests:
+                request.add_usage(Usage(cached_tokens=0))
 
     def on_token(self, step: Any) -> Any:
         with guard(_COUNTING):

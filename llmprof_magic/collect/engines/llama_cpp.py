@@ -24,6 +24,7 @@ from llmprof_magic.data.model_info import Model
 
 _ENGINE = Engine("llama_cpp", sees_steps=True)
 _COUNTING = "Counting the tokens of llama.cpp"
+_ALL_LAYERS = 999  # By convention, a number of GPU layers from this up means all, as does -1.
 
 
 @dataclass
@@ -51,7 +52,7 @@ def _describe(llm: Any) -> Model:
     device = None
     if not (layers and library.llama_supports_gpu_offload()):
         device = "cpu"
-    elif b"CUDA" in library.llama_print_system_info() and not 0 < layers < 999:
+    elif b"CUDA" in library.llama_print_system_info() and not 0 < layers < _ALL_LAYERS:
         device = "cuda"
     for recorder in running() if device else ():
         recorder.add_weights(_ENGINE.name, {str(device): library.llama_model_size(llm.model)})

@@ -88,8 +88,8 @@ def _take_prompt(generator: Any, given: Any) -> Sequence[RequestRecorder]:
         suppress_outer_stream()
         turn.requests = [RequestRecorder(_ENGINE, turn.model, "process") for _ in range(rows)]
         for request in turn.requests:
-            # In a batch, the library does not tell padding from tokens.
             request.status_if_left = "ok"
+            # In a batch, the library does not tell padding from tokens.
             request.counted = rows == 1
             request.begin()
             request.add_usage(Usage(cached_tokens=held))

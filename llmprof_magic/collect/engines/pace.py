@@ -9,6 +9,8 @@ from typing import NamedTuple
 _BURST_S = 0.0015
 # A chunk may hold a little over one token: a word, or a character that needs several.
 _MAX_TOKENS_PER_CHUNK = 1.35
+# If the first burst has this share of the chunks, too few come after it to show the pace.
+_LARGEST_FIRST_BURST = 2 / 3
 
 
 class Pace(NamedTuple):
@@ -50,7 +52,9 @@ def pace_of(
     if statistics.median_high(gaps_s) < _BURST_S or sum(gaps_s) < _BURST_S * len(gaps_s):
         pace = pace._replace(bundled=True)
         together = next((n for n, gap_s in enumerate(gaps_s) if gap_s >= _BURST_S), len(gaps_s))
-        known = sum(gaps_s) >= _BURST_S * len(gaps_s) and together < len(gaps_s) / 1.5
+        known = sum(gaps_s) >= _BURST_S * len(gaps_s) and together < _LARGEST_FIRST_BURST * len(
+            gaps_s
+        )
         return pace._replace(first_tokens=pace.step_lengths[together] if known else None)
     return pace
 

@@ -144,9 +144,10 @@ class RequestRecorder:
         """Whether the server has said that its stream is over."""
         self.status_if_left: CallStatus = "running"
         """Its status if it is still open when the profile ends."""
+        self.status_if_dropped: CallStatus = "closed"
+        """Its status if its reader lets go of it before its end."""
         self.counted = True
         """False if its steps are seen, but some may have produced only padding."""
-        self.status_if_dropped: CallStatus = "closed"
         self.dropped_at: list[float] = []
         """When its reader let go of it. Empty until then."""
         self._model = Model(model) if isinstance(model, str) else model
@@ -301,7 +302,8 @@ class RequestRecorder:
         cached = usage.cached_tokens
         if cached is None and self.origin == "stream" and not self._from_server:
             cached = 0  # The user's count is of the tokens that their generator read.
-        cached = cached if cached is None else min(cached, prompt) if prompt else None
+        if cached is not None:
+            cached = min(cached, prompt) if prompt else None
         reasoning = None if len(self._choices) > 1 else usage.reasoning_tokens
         return Call(
             start_s=start,

@@ -71,7 +71,8 @@ async def _async_generator(proxy: Any) -> AsyncIterator[Any]:
 
 def _proxy_for(source: Any, request: RequestRecorder) -> Any:
     kind = type(source)
-    bases = (_Sync,) * issubclass(kind, Iterable) + (_Async,) * issubclass(kind, AsyncIterable)
+    proxies = {Iterable: _Sync, AsyncIterable: _Async}
+    bases = tuple(proxy for protocol, proxy in proxies.items() if issubclass(kind, protocol))
     methods = tuple(name for name in _SPECIAL_METHODS if hasattr(kind, name))
     return _proxy_type(kind.__name__, bases, methods)(source, request)
 

@@ -21,7 +21,7 @@ _ENGINE = Engine("vllm")
 _COUNTING = "Counting the tokens of vLLM"
 _NO_TIMES = (
     "vLLM gave no times, so each request's latency is that of its whole batch. For TTFT and TPOT, "
-    "make the engine with LLM(..., disable_log_stats=False)."
+    "make the engine with `disable_log_stats=False`."
 )
 _QUEUED_EARLIER = "Requests that were given to vLLM before the profile began are not counted."
 _CLOCK_ERROR_S = 0.001  # Two clocks are never read at quite the same moment.

@@ -23,12 +23,14 @@ from llmprof_magic.data.units import MIB, listed, show
 MAX_HOLDERS = 200
 _SMALLEST_IN_RAM_BYTES = 256 * 1024
 _MAX_NAMES = 6
+_ABSENCE_NOTED_FROM_BYTES = 16 * MIB
 _ESTIMATE_NOTED_FROM_BYTES = 24 * MIB
 _MAX_OBJECTS_FOR_GARBAGE = 5_000_000
-# The first bits of a mask. The roots follow.
-_OUTSIDE = 1
-_GARBAGE = 2
-_FIRST_ROOT = 2
+# A mask has a bit for each thing that reaches some memory.
+_OUTSIDE = 0b01  # A library, or anything else that no name reaches.
+_GARBAGE = 0b10
+_FIRST_ROOT = 2  # The position of the first root's bit. The other roots follow.
+_SOURCES: dict[int, Source] = {_OUTSIDE: "unnamed", _GARBAGE: "garbage"}
 
 
 class Census(NamedTuple):
@@ -131,17 +133,19 @@ class _Counting:
             sizes[key] += share.size
             totals[device, _SOURCES.get(key[1], "name")] += share.resident
         large = [
-            k for k, size in sizes.most_common() if size >= _SMALLEST_IN_RAM_BYTES * (k[0] == "cpu")
+            (device, owners)
+            for (device, owners), size in sizes.most_common()
+            if device != "cpu" or size >= _SMALLEST_IN_RAM_BYTES
         ]
         holders = [self._holder(*key, own[key]) for key in large[:MAX_HOLDERS]]
         holders.sort(key=lambda holder: -holder.size_bytes)
         if len(large) > MAX_HOLDERS:
             message = f"These are the {MAX_HOLDERS} largest of {len(large):,} holders."
             self._notes.append(Note("cut_short", message))
-        if (absent := sizes.total() - own.total()) > 16 * MIB:
+        if (absent := sizes.total() - own.total()) > _ABSENCE_NOTED_FROM_BYTES:
             message = (
-                f"{show('_bytes', absent)} of these is not in RAM, since it has not been written "
-                "to or read from its file. Dropping that part frees nothing."
+                f"{show('_bytes', absent)} of this memory is not in RAM, since it has never been "
+                "written to, or read from its file. Dropping that part frees nothing."
             )
             self._notes.append(Note("not_resident", message))
         has_unnamed = any(size >= MIB for (_, owners), size in sizes.items() if owners == _OUTSIDE)
@@ -216,9 +220,6 @@ class _Counting:
                 "and tensors in it may appear under no name."
             )
             self._notes.append(Note("cut_short", message))
-
-
-_SOURCES: dict[int, Source] = {_OUTSIDE: "unnamed", _GARBAGE: "garbage"}
 
 
 def _owners(mask: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _TYPE = vars(type)
+_HEAP_TYPE = 1 << 9  # The flag of a class that was made at run time.
 # Their own `__sizeof__` is safe for a subclass's instance too.
 _SIZED = (dict, list, tuple, set, frozenset, str, bytes, bytearray, int)
 
@@ -40,7 +41,7 @@ def bases_of(kind: type) -> tuple[type, ...]:
 
 def module_of(kind: type) -> str:
     module = members_of(kind).get("__module__")
-    if type(module) is not str and not _TYPE["__flags__"].__get__(kind) & 1 << 9:
+    if type(module) is not str and not _TYPE["__flags__"].__get__(kind) & _HEAP_TYPE:
         module = _TYPE["__module__"].__get__(kind)  # A class written in C has it in its name.
     return module if type(module) is str else ""
 

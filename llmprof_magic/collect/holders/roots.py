@@ -159,19 +159,21 @@ def _roots_inside(
                 yield from _roots_inside(f"{name}.{key}", f"{code}.{key}", member, stops, seen)
     elif type(value) is types.ModuleType and is_users(value.__name__):
         for key, member in attributes_of(value).items():
-            path, is_code = (
-                f"{code}.{key}",
-                is_a(member, type, types.FunctionType, types.ModuleType),
-            )
+            path = f"{code}.{key}"
+            is_code = is_a(member, type, types.FunctionType, types.ModuleType)
             if type(member) is _CACHE:
                 yield from _roots_inside(f"{name}.{key}", path, member, stops, seen)
             elif key.isidentifier() and not (key.startswith("__") or is_code):
-                empties = any(type(member) is kind for kind in (dict, list, set))
-                statement = f"{path}.clear()" if empties else f"{path} = None"
-                held = gc.get_referents(member) if empties else [member]
-                stops += [member] * empties
-                kind = type(member).__name__ * empties
-                yield Root(f"{name}.{key}", "name", held, statement=statement, kind=kind)
+                yield _root_in_module(f"{name}.{key}", path, member, stops)
+
+
+def _root_in_module(name: str, code: str, value: Any, stops: list[Any]) -> Root:
+    """The module's own code may still use a container, so that is emptied and not replaced."""
+    if not any(type(value) is kind for kind in (dict, list, set)):
+        return Root(name, "name", [value], statement=f"{code} = None")
+    stops.append(value)
+    items = gc.get_referents(value)
+    return Root(name, "name", items, statement=f"{code}.clear()", kind=type(value).__name__)
 
 
 def is_users(module_name: str) -> bool:

@@ -112,7 +112,7 @@ class Graph:
     def _link_each(
         self, parent: int, things: Sequence[Any], weight: float, *, counted: bool, lists: int = 1
     ) -> None:
-        """Each thing stands for `weight` like it, and is in so many `lists` of ours."""
+        """Each thing stands for `weight` objects. `lists` is how many lists of ours hold it."""
         children, places = self.children[parent], self._places
         for thing in things:
             place = places.get(id(thing))
@@ -121,7 +121,8 @@ class Graph:
                 # Its container has one reference, and the loop and the call have one each.
                 is_unshared = sys.getrefcount(thing) <= 3 + lists
                 if id(type(thing)) in _ATOMS and size < _SMALL_BYTES:
-                    self.sizes[parent] += round(weight * size) * is_unshared
+                    if is_unshared:
+                        self.sizes[parent] += round(weight * size)
                     continue
                 if not self._may_enter(thing):
                     continue

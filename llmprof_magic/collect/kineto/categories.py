@@ -44,7 +44,8 @@ _NAMESPACES: dict[str, Category] = {
     **dict.fromkeys(("nccl", "deep_ep"), "communication"),
 }
 _MANGLED_PART = re.compile(r"L?(\d+)")
-_LONGEST_NAME = 4000
+_LONGEST_NAME = 4000  # The rest of a name is not searched.
+_LONGEST_KEPT_NAME = 200
 
 # Inductor names a kernel after its kind, and after every operator that any part of it came from.
 # The kinds are pointwise, reduction, persistent reduction, split scan, template and foreach.
@@ -126,4 +127,4 @@ def operator_on_gpu(work: Launched, module_kind: str = "") -> Operator:
     """Describe a kernel by its operator. In a CUDA graph it has none, so use its own name."""
     kernel = work.event.name
     known = operator_of((work.operator or work.event).name, kernel, module_kind)
-    return known._replace(name=known.name[:200], kernel=kernel[:200])
+    return known._replace(name=known.name[:_LONGEST_KEPT_NAME], kernel=kernel[:_LONGEST_KEPT_NAME])

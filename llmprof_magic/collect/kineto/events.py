@@ -22,6 +22,7 @@ _LAUNCH_SUFFIXES = ("runtime", "_driver")
 # Without Kineto, torch writes operators under this pid, with no category.
 _LEGACY_PROCESS = "CPU functions"
 _RECORDING = "Trace"  # The category of an event that lasts from the profiler's start to its stop.
+_ROUNDING_US = 0.01  # An operator that only follows another may seem to overlap it by this.
 
 
 class Launched(NamedTuple):
@@ -128,6 +129,6 @@ def _outermost(events: Iterable[Event]) -> dict[object, list[Event]]:
         # An operator has a namespace. The rest, such as a compiled region, only wrap operators.
         if "::" in event.name and not event.name.startswith(("autograd::", "profiler::")):
             kept = by_thread[event.pid, event.tid]
-            if not kept or event.ts >= kept[-1].end - 0.01:
+            if not kept or event.ts >= kept[-1].end - _ROUNDING_US:
                 kept.append(event)
     return by_thread

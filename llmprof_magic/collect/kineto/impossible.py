@@ -9,8 +9,8 @@ from llmprof_magic.collect.kineto.document import Event
 _SECOND_US = 1e6
 _CLOCK_END_US = 2**63 / 1000  # torch counts nanoseconds in 64 bits.
 _LONGEST_TRACE_US = 24 * 3600 * _SECOND_US
-_LONGEST_LEAD_US = 60 * _SECOND_US
-_LONGEST_QUEUE_US = 3600 * _SECOND_US
+_LONGEST_LEAD_US = 60 * _SECOND_US  # From a true start at 0 to the next event.
+_LONGEST_QUEUE_US = 3600 * _SECOND_US  # From a launch to its work on the GPU.
 _CLOCK_ERROR_US = _SECOND_US  # A GPU's clock drifts from the host's, but by far less than this.
 _LONGEST_OVERLAP_US = 20_000  # A kernel may begin just before the last one on its stream ends.
 _WITNESSES = 9  # How many neighbours on its stream an event is compared with.

@@ -19,7 +19,8 @@ from llmprof_magic.core.patches import Function, Patches
 from llmprof_magic.core.threads import Flag, uninterrupted
 from llmprof_magic.core.undo import Changes
 
-_LONGEST_WAIT_S = 30.0
+_LONGEST_WAIT_S = 30.0  # How long the user's profiler waits for ours to stop on another thread.
+_WARM_UP_KERNELS = 16
 _IGNORED: Any = ("ignore", None, Warning, re.compile(r"torch\.(profiler|autograd)\b"), 0)
 # A line of Kineto's log, or a warning from torch's C++ profiler.
 _PROFILER_LOG = re.compile(
@@ -46,14 +47,15 @@ class TorchProfiler:
         on_gpu = device.type == "cuda"
         # torch's profiler waits for the current device, and would make a context on it.
         self._on_its_device = torch.cuda.device(device if on_gpu else -1)
-        self._profile = torch.profiler.profile(activities=[kinds.CPU] + [kinds.CUDA] * on_gpu)
+        activities = [kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
+        self._profile = torch.profiler.profile(activities=activities)
         self._pid = os.getpid()
         hasattr(torch, "_inductor")  # Starting imports this, which takes long enough to interrupt.
         self._stopped = Flag()
         patches.push(self._stop)
         _call_quietly(self._profile.start, self._on_its_device)
         if on_gpu:  # A trace may lose its first kernels, so make sure those are not the model's.
-            for _ in range(16):
+            for _ in range(_WARM_UP_KERNELS):
                 torch.zeros(1, device=device)
 
         def after_ours(original: Function) -> Function:

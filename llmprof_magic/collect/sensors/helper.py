@@ -36,8 +36,12 @@ from llmprof_magic.workers.parent import last_line_of, launch_detached
 # The shared memory is floats. The first is the helper's pid, once it is ready. Then each sampler
 # has a slot with the number of its order, the origin of its times, and the time of its last sample.
 PID = 0
-NUMBER, ORIGIN, BEAT = range(3)
-_SLOTS = range(1, 385, 3)
+NUMBER = 0
+ORIGIN = 1
+BEAT = 2
+SLOT_LENGTH = 3
+_MAX_SAMPLERS = 128
+_SLOTS = range(1, 1 + _MAX_SAMPLERS * SLOT_LENGTH, SLOT_LENGTH)
 _ALARMS = 4  # For the first slots: the host and the GPUs, in two nested profiles.
 SHARED_BYTES = 4096
 JITTER = 0.1
@@ -191,7 +195,7 @@ def watch(context: Context, sensors: list[type[Sensor]], interval_s: float) -> "
                 alarm = helper.alarms.get(slot)
                 what = (sensors, interval_s, options, limits, outline, journal.position, path)
                 order = Order(*what, slot, number, alarm.descriptor if alarm else None)
-                made = Watch(order, helper.shared[slot : slot + 3], alarm)
+                made = Watch(order, helper.shared[slot : slot + SLOT_LENGTH], alarm)
                 if _send(order):
                     return made
     return None
@@ -226,7 +230,9 @@ class Watch:
                 self._waiting[sample.track].append(sample)
         waiting, last = self._waiting[name], None
         while waiting and waiting[0].t_s < until_s:
-            last = sample if (sample := waiting.popleft()).add_to(track) else last
+            sample = waiting.popleft()
+            if sample.add_to(track):
+                last = sample
         return last
 
     def end(self) -> None:

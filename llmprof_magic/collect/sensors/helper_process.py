@@ -27,6 +27,7 @@ from llmprof_magic.collect.sensors.helper import (
     ORIGIN,
     PID,
     SHARED_BYTES,
+    SLOT_LENGTH,
     Order,
 )
 from llmprof_magic.collect.stacks.tree import CallTree
@@ -37,9 +38,9 @@ from llmprof_magic.data import journal, late_samples
 from llmprof_magic.data.late_samples import LATE_INTERVALS, LateSample
 from llmprof_magic.workers.child import die_with
 
-# In intervals, the pause after a reading that only gives a rate its starting point. With the wait
-# for a late sampler, it leaves half an interval to spare in three.
-_PRIMING = 0.4
+# A rate needs two readings, so the first one is not stored. The second comes this many intervals
+# later, which is soon enough that the gap since the sampler's last row stays under three intervals.
+_PRIMING_INTERVALS = 0.4
 _LONGEST_ALARM_WAIT_S = 3.0  # The alarm of a run's end is missed if the next run sets it at once.
 _LONGEST_SLEEP_S = 1.0  # So that a thread ends soon after its run, whatever the interval.
 _PARENT_CHECK_S = 5.0  # Only a fork made by C code keeps the input open after the parent's death.
@@ -53,7 +54,7 @@ def main(parent_pid: int) -> None:
     try:
         while True:
             if order := pickle.load(sys.stdin.buffer):
-                cover = _Cover(order, shared[order.slot : order.slot + 3], parent.pid)
+                cover = _Cover(order, shared[order.slot : order.slot + SLOT_LENGTH], parent.pid)
                 start_thread("cover", cover.run)
     finally:
         os._exit(0)  # Every sample has been written as it was taken.
@@ -102,7 +103,7 @@ class _Cover:
         due = Clock.now()
         if with_rates := [sensor for sensor in sensors if sensor.rates]:
             list(self._read(with_rates))
-            due += _PRIMING * order.interval_s
+            due += _PRIMING_INTERVALS * order.interval_s
         read_at = dict.fromkeys(sensors, -math.inf)
         try:
             while self._is_wanted and self._slot[BEAT] == beat:

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 import psutil
 
 from llmprof_magic.collect.system.identity import identify
-from llmprof_magic.collect.system.processes import ram_of
+from llmprof_magic.collect.system.processes import CPU_TICK_S, ram_of
 from llmprof_magic.data.processes import Process
 
 MAX_PROCESSES = 256
 _SPEED_UP = 1.25  # How much harder than before a process may have worked in its last moments.
-_TICK_S = 0.01
 
 
 @dataclass
@@ -22,9 +21,10 @@ class _Row:
     identity: Process | None = None
     cpu_s: float = 0.0
     cores: float = 0.0
-    """How many it kept busy before its latest reading."""
+    """How many cores it kept busy before its latest reading."""
     ram_peak_bytes: int = 0
     first_mark: int | None = None
+    """The high-water mark of its RSS when it was first seen, or 0 if it began during the run."""
 
 
 class ProcessTable:
@@ -32,22 +32,24 @@ class ProcessTable:
         self._rows: dict[psutil.Process, _Row] = {}
 
     def add(self, process: psutil.Process, *, is_new: bool) -> None:
-        """Any thread may call this. All else is for the sensor's own."""
+        """Any thread may call this. The other methods are for the sensor's own thread."""
         self._rows.setdefault(process, _Row(is_new))
 
     def add_time(self, process: psutil.Process, cpu_s: float, elapsed_s: float) -> None:
         row = self._rows.setdefault(process, _Row(is_new=True))
-        is_first = not row.cpu_s  # It may have been there for only the end of that time.
-        row.cores = max(cpu_s / elapsed_s, float(is_first and cpu_s > 0)) if elapsed_s else 0.0
+        row.cores = max(cpu_s, 0.0) / elapsed_s if elapsed_s else 0.0
+        if row.cores > 0 and not row.cpu_s:  # A new process may have run for only part of the time.
+            row.cores = max(row.cores, 1.0)
         row.cpu_s += cpu_s
 
     def share_out(self, cpu_s: float, ended: Collection[psutil.Process], elapsed_s: float) -> None:
         """Give the time that no reading saw to those that have just ended, by their last loads."""
         rows = [self._rows[process] for process in ended if process in self._rows]
         cores = sum(row.cores for row in rows)
-        for row in rows if cores and cpu_s > 0 else ():
-            most_s = _SPEED_UP * row.cores * elapsed_s + _TICK_S
-            row.cpu_s += min(cpu_s * row.cores / cores, most_s)
+        if cores and cpu_s > 0:
+            for row in rows:
+                most_s = _SPEED_UP * row.cores * elapsed_s + CPU_TICK_S
+                row.cpu_s += min(cpu_s * row.cores / cores, most_s)
         if len(self._rows) > 2 * MAX_PROCESSES:  # Forget the idlest of those that have ended.
             kept = self._busiest()
             for process in [each for each in list(self._rows) if each not in kept]:

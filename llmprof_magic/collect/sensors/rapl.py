@@ -17,8 +17,8 @@ from llmprof_magic.core.undo import Changes
 _FOLDER = "sys/class/powercap"
 _SAME_COUNTER_UJ = 5_000_000  # What a socket may use between two reads.
 _PERMISSION = (
-    f"Run: sudo chmod a+r /{_FOLDER}/intel-rapl:*/energy_uj (until the next boot). Every user "
-    "can then read the power, which can leak what others compute."
+    f"Run `sudo chmod a+r /{_FOLDER}/intel-rapl:*/energy_uj`, which lasts until the next boot. "
+    "Every user can then read the power, which can leak what others compute."
 )
 
 

@@ -8,21 +8,22 @@ from llmprof_magic.collect.stacks.threads import Moment, View
 _SHORTEST_PERIOD_S = 0.0015
 _BRIEF_PERIOD_S = 0.02  # Whole samples come no faster than this, if glimpses will do instead.
 _LONGEST_PERIOD_S = 0.08  # In a short run. A longer one may wait twice as long.
-_FEWEST_SAMPLES = 25  # Of the run so far.
+_FEWEST_SAMPLES = 25  # A wait is at most the run so far divided by this.
 # The variance that a second of samples may add to a function's time, in square seconds. It gives a
 # share an error of about half a point after 3 s. A longer run can afford more.
 _VARIANCE_PER_S = 5e-5
 _CATCHING_VARIANCE_PER_S = 3e-4  # The same for changes so frequent that less would cost too much.
-_SHORT_RUN_S = 3.0
-_MOST_OF_A_CORE = 0.05  # In a short run. In a longer one, it shrinks to a tenth of this.
-_SMOOTHING = 0.1
+_SHORT_RUN_S = 3.0  # After this, samples become rarer as the run goes on.
+_MOST_OF_A_CORE = 0.05  # What sampling may cost in a short run. In a long one, a tenth of this.
+_SMOOTHING = 0.1  # The weight of the latest sample in a moving average.
 _MOST_COST_RATIO = 4  # One sample counts as at most this many times the usual cost.
 _CHEAP_SAMPLE_S = 0.002  # A cost up to this always counts in full.
 _MEMORY_S = 1.5  # A change counts towards their rate for about this long.
-_QUICKLY_CHANGING = 0.15
-_ALL_WORK = 0.9
-_COARSE_AFTER_A_HOLD = 5  # For this many times as long as an operation held the GIL.
-_IN_A_ROW = 3  # This many samples that are alike make a rule.
+_QUICKLY_CHANGING = 0.15  # Code changes quickly if this share of samples differ from the last.
+_ALL_WORK = 0.9  # Code that is on a CPU for this share of its time never waits.
+# After an operation has held the GIL, the switch interval stays coarse for this many times as long.
+_COARSE_AFTER_A_HOLD = 5
+_IN_A_ROW = 3  # This many like samples in a row count as steady.
 
 
 class Pace:
@@ -34,6 +35,7 @@ class Pace:
         self._had_changed = False
         self._recent_changes = 0.0
         self._plain = _IN_A_ROW
+        """How many samples in a row needed no other thread or task, so that glimpses would do."""
         self._unchanged = 0
         self._cost_s = 0.0
         self._coarse_for_s = 0.0
@@ -100,11 +102,13 @@ class Pace:
         length = max(elapsed_s / _SHORT_RUN_S, 1.0)
         # Each change is placed wrongly by a part of the period, whose variance is a twelfth of its
         # square. When changes are frequent, some are also missed.
-        per_s = self._recent_changes / _MEMORY_S * (not self.is_in_model)
+        per_s = 0.0 if self.is_in_model else self._recent_changes / _MEMORY_S
         to_place_s = math.sqrt(12 * _VARIANCE_PER_S / max(per_s, 1e-9))
         to_catch_s = _CATCHING_VARIANCE_PER_S / max(self._changing**2, 1e-9)
         needed_s = max(min(to_place_s, to_catch_s), _SHORTEST_PERIOD_S) * length
-        longest_s = max(elapsed_s / _FEWEST_SAMPLES, _BRIEF_PERIOD_S) * (1 + self.is_in_model)
+        longest_s = max(elapsed_s / _FEWEST_SAMPLES, _BRIEF_PERIOD_S)
+        if self.is_in_model:
+            longest_s *= 2
         longest_s = min(longest_s, _LONGEST_PERIOD_S * min(length, 2))
         if needed_s < _BRIEF_PERIOD_S * min(length, 2) and self._plain >= _IN_A_ROW:
             return min(2 * _BRIEF_PERIOD_S * length, longest_s), needed_s

@@ -189,13 +189,16 @@ class Tasks:
         """Return the innermost of the tasks that the profiled code is waiting for."""
         own = self._outermost_on(loop, afresh=True)
         tasks = list(sys.modules["asyncio"].all_tasks(loop))
-        tasks = [own] * bool(own) + tasks[:: 1 + len(tasks) // _MAX_TASKS]
+        tasks = tasks[:: 1 + len(tasks) // _MAX_TASKS]
+        if own:
+            tasks.insert(0, own)
         lineages = {id(task): found for task in tasks if (found := self._lineage(task, own))}
         waiters = {id(waiter) for lineage in lineages.values() for waiter in lineage[:-1]}
         ranked: dict[tuple[bool, bool], list[Suspended]] = {}
         for lineage in (each for key, each in lineages.items() if key not in waiters):
             is_detached = bool(own) and lineage[0] is not own
-            stack = [at for task in [own] * is_detached + lineage for at in _stack_of(task)]
+            chain = [own, *lineage] if is_detached else lineage
+            stack = [at for task in chain for at in _stack_of(task)]
             is_blocked = not stack or is_in(stack[-1], *_WAITS)
             leaf = Suspended(stack, _waits_for_thread(lineage[-1]))
             ranked.setdefault((is_blocked, is_detached), []).append(leaf)

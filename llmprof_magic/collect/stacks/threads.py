@@ -20,7 +20,8 @@ from llmprof_magic.core.frames import (
 from llmprof_magic.data.functions import Path, common_path, outline
 
 HAS_THREAD_CLOCKS = sys.platform == "linux"
-_IDLE_BELOW = 0.1  # The share of an interval that a thread spent on a CPU.
+_THREAD_CPU_CLOCK = 6  # Linux names the CPU clock of a thread by this and the complement of its id.
+_IDLE_BELOW = 0.1  # A thread that spent less of an interval on a CPU was idle.
 _MAX_HELPERS = 32  # Of more threads than this, an evenly spread part stands for all.
 
 
@@ -102,8 +103,8 @@ def cpu_s_of(native_id: int) -> float | None:
     if not HAS_THREAD_CLOCKS:
         return None
     try:
-        # This is Linux's id for a thread's clock. pthread_getcpuclockid crashes if it has ended.
-        return time.clock_gettime(~native_id << 3 | 6)
+        # pthread_getcpuclockid would give the same id, but crashes if the thread has ended.
+        return time.clock_gettime(~native_id << 3 | _THREAD_CPU_CLOCK)
     except OSError:
         return None
 
@@ -291,7 +292,8 @@ class Threads:
             path = [f for stack, _ in each.stacks[:1] for f in self._tree.extended((), stack)]
             is_users = any(function.kind == "user" for function in path)
             if each.is_blocked:
-                blocked += [each] * is_users
+                if is_users:
+                    blocked.append(each)
             elif is_users or (path and each.cpu_share >= _IDLE_BELOW):
                 working.append(each)
             elif path:  # A library waits for the network, or its own background thread sleeps.

@@ -1,6 +1,6 @@
 """Measuring what a device can do: bytes read and operations done in a second.
 
-It runs only on request, and is the one place where the profiler imports torch itself.
+It runs only on request, and is the one place that imports torch into the user's own process.
 """
 
 import functools
@@ -14,6 +14,7 @@ import psutil
 from llmprof_magic.collect.system import procfs
 from llmprof_magic.collect.system.environment import cpu_name
 from llmprof_magic.collect.system.limits import find_limits
+from llmprof_magic.collect.system.processes import core_wait_s
 from llmprof_magic.core.clock import Clock
 from llmprof_magic.data.model_info import Calibration
 from llmprof_magic.data.recording import Recording
@@ -22,11 +23,10 @@ from llmprof_magic.errors import LLMProfError, describe
 
 _EACH_S = 0.5  # The time spent on each of the two measurements.
 _ROW = 4096  # The width of the matrix that is read.
-# The fastest of many trials survives some load. It is disturbed if we waited for a core for more
-# than this share of the time, or for the smaller one after a run that other processes slowed.
-_WAITING = 0.6
-_WAITING_IF_SUSPECT = 0.25
-
+# The fastest of many trials is right even under some load. So a measurement counts as disturbed
+# only if it spent more than this share of its time waiting for a core.
+_MOST_WAITING_SHARE = 0.6
+_MOST_WAITING_SHARE_IF_SUSPECT = 0.25  # After a run that other processes slowed.
 _undisturbed: dict[tuple[str, str, int], Calibration] = {}
 
 
@@ -53,21 +53,16 @@ def calibrate_for(
         setting = (device, dtype, then.get("torch_threads") or torch.get_num_threads())
         if setting in _undisturbed:
             return _undisturbed[setting], False
-        start, waited_s = Clock.now(), _waited_for_a_core_s()
+        start, waited_s = Clock.now(), core_wait_s()
         calibration = _calibrate(torch, *setting)
-        share = (_waited_for_a_core_s() - waited_s) / (Clock.now() - start or 1.0)
-        if share > (_WAITING_IF_SUSPECT if suspect_load else _WAITING):
+        share = (core_wait_s() - waited_s) / (Clock.now() - start or 1.0)
+        if share > (_MOST_WAITING_SHARE_IF_SUSPECT if suspect_load else _MOST_WAITING_SHARE):
             return calibration, True
         return _undisturbed.setdefault(setting, calibration), False
     except LLMProfError:
         raise
     except Exception as error:
         raise LLMProfError(f"measuring the device failed ({describe(error)})") from None
-
-
-def _waited_for_a_core_s() -> float:
-    counts = procfs.read_text("proc/thread-self/schedstat").split()
-    return int(counts[1]) / 1e9 if counts else 0.0
 
 
 def _calibrate(torch: Any, device: str, dtype: str, threads: int) -> Calibration:

@@ -81,6 +81,7 @@ def is_only_around(owner: Path, gap: Gap) -> bool:
 
 
 def _last_user_function(path: Path, *, or_its_caller: bool) -> Path:
+    """Cut a path after its innermost function of the user's, or else just before that one."""
     depth = max(depth for depth, function in enumerate(path) if function.kind == "user")
-    callers = path[: max(depth + 1 - or_its_caller, 1)]
+    callers = path[: max(depth, 1)] if or_its_caller else path[: depth + 1]
     return (*callers[:-1], callers[-1]._replace(statement=0))

@@ -317,10 +317,16 @@ class CodeTracer(Collector):
             )
             yield "samples_late", message
         if self.context.tree.is_full:
-            message = f"The call tree is full at {MAX_NODES:,} nodes: later ones count as callers."
+            message = (
+                f"The call tree is full at {MAX_NODES:,} nodes, so the time of further functions "
+                "is given to their callers."
+            )
             yield "functions_limited", message
         if self._gpu_marks >= _MAX_GPU_MARKS:
-            message = "Later in this long run, queued GPU work counts for the code that waited."
+            message = (
+                "This run was too long to trace all its GPU work. In its later part, that work is "
+                "given to the code that waited for it, and not to the code that queued it."
+            )
             yield "functions_limited", message
 
     def _add_unsampled(self, program: Program, end_s: float) -> None:

@@ -23,7 +23,7 @@ FORWARD_PASSES = 3
 _MAX_MODELS = 8
 _ACTION = "Tracing a model"
 _NO_KERNELS = (
-    "CUPTI gave no kernels, so --deep shows the host's time to launch each layer, and not the "
+    "CUPTI gave no kernels, so `--deep` shows the host's time to launch each layer, and not the "
     "GPU's. Another profiler may hold CUPTI, or this system may not permit it."
 )
 
@@ -66,7 +66,7 @@ class DeepTracer(Collector):
         if self.context.options.deep and not (self.data.traces or self.data.notes):
             self.data.note(
                 "not_traced",
-                "--deep traced nothing: no transformers model ran, and no watched module.",
+                "`--deep` traced nothing: no transformers model ran, and no watched module.",
             )
         return self.data
 
@@ -159,7 +159,7 @@ class Tracing:
     def refuse(self, reason: str) -> None:
         """Stop, and keep nothing."""
         self._note(
-            "not_traced", f"--deep did not trace {next(iter(self.names.values()))}: {reason}."
+            "not_traced", f"`--deep` did not trace {next(iter(self.names.values()))}: {reason}."
         )
         self._phases.clear()
         self.stop()

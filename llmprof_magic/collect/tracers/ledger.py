@@ -52,6 +52,7 @@ class _Account:
     sampled: Peaks | None = None
     """What `memory` was filled from, if it ended at a sample and not at a marker or an edge."""
     ends_falling: bool = False
+    """Whether RAM may have been past its peak at the second reading."""
 
 
 def line_of(path: Path, statement: int) -> int:

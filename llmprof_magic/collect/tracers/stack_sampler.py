@@ -13,7 +13,7 @@ from llmprof_magic.collect.stacks import switching
 from llmprof_magic.collect.stacks.pace import Pace
 from llmprof_magic.collect.stacks.tally import Shares, Tally
 from llmprof_magic.collect.stacks.threads import Glimpse, Moment, Threads, View, runs_a_model
-from llmprof_magic.collect.system import procfs
+from llmprof_magic.collect.system.processes import core_wait_s
 from llmprof_magic.collect.timers import NEVER
 from llmprof_magic.core import faults
 from llmprof_magic.core.clock import Clock
@@ -24,16 +24,17 @@ if sys.platform == "linux":
     import resource
 
 _FIRST_SAMPLE_S = 0.002
-_JITTER = 0.3
-_GIL_HELD_S = 0.01
-_LATE_S = 0.001
+_JITTER = 0.3  # Each wait is longer or shorter by up to this share, at random.
+_GIL_HELD_S = 0.01  # A sample that is this late was kept out by one long operation.
+_LATE_S = 0.001  # A glimpse that comes this long after its time is late.
+# Late glimpses are noted if there are more than this many, and more than this share of all.
 _FEWEST_LATE = 20
 _MOST_LATE_SHARE = 0.1
 _LONGEST_REST_S = 0.4  # Even while nothing can have changed, a sample is taken this often.
 _JOIN_TIMEOUT_S = 2.0
 
 _random = random.Random()  # Not the shared generator, which the user may have seeded.
-_open: list[object] = []
+_open: list[object] = []  # The samplers of all the profiles that are open.
 
 
 def _times_blocked() -> int:
@@ -41,12 +42,6 @@ def _times_blocked() -> int:
     if sys.platform == "linux":
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     return 0
-
-
-def _core_wait_s() -> float:
-    """Return how long this thread has waited for a core, or 0 if the system does not tell."""
-    fields = procfs.read_text("proc/thread-self/schedstat").split()
-    return int(fields[1]) / 1e9 if fields else 0.0
 
 
 class _Woken(NamedTuple):
@@ -94,7 +89,7 @@ class StackSampler:
         self._due = math.inf
         self._glimpses = self._late_glimpses = 0
         self.was_often_late = False
-        """Whether it had to wait for a core. It then runs mostly while the profiled code sleeps."""
+        """Whether it often waited for a core. Its samples then favour code that sleeps."""
         self._sampled_call: object = None
         self._sampled_at = -math.inf
 
@@ -134,8 +129,9 @@ class StackSampler:
         with faults.guard("Sampling stacks", self._note):
             switching.be_punctual()
             self._sample_until_the_end()
+            # Late glimpses may have waited only for the GIL, which is no fault of the machine's.
             if (late := self._late_glimpses) > max(_FEWEST_LATE, _MOST_LATE_SHARE * self._glimpses):
-                self.was_often_late = _core_wait_s() > late * _LATE_S  # Else it was for the GIL.
+                self.was_often_late = core_wait_s() > late * _LATE_S
         overhead.charge_thread()
 
     def _sample_until_the_end(self) -> None:

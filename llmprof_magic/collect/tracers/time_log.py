@@ -153,7 +153,8 @@ def _saw_the_peak(gauge: str, first: Counters, second: Counters) -> bool:
         for name in ("start", "peak")
     )
     has_lasted = not getattr(first, f"{gauge}_unseen_bytes") or later_start >= peak - STEADY_BYTES
-    return bool(has_lasted and start + STEADY_BYTES < peak >= later_peak - STEADY_BYTES)
+    has_risen = peak > start + STEADY_BYTES
+    return bool(has_lasted and has_risen and later_peak <= peak + STEADY_BYTES)
 
 
 def _joined(first: Counters, second: Counters, ram_was_falling: bool) -> Counters:

@@ -62,31 +62,36 @@ def _after_new(original: Function) -> Function:
 def _after_token(original: Function) -> Function:
     def update(self: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        before = self.generated_len()
+        request = None
+        with guard(_COUNTING):
+            before, request = self.generated_len(), _requests.get(self.request_id)
         finished = original(self, *args, **kwargs)
-        if request := _requests.get(self.request_id):
-            if self.generated_len() > before:
-                request.add_token()
-            if finished:
-                _requests.pop(self.request_id).end("ok")
+        if request:
+            with guard(_COUNTING):
+                if self.generated_len() > before:
+                    request.add_token()
+                if finished:
+                    _requests.pop(self.request_id, None)
+                    request.end("ok")
         return finished
 
     return update
 
 
 def _at_output(original: Function) -> Function:
-    def to_generation_output(self: Any) -> Any:
-        if self.error and (request := _requests.pop(self.request_id, None)):
-            request.end("error")
-        return original(self)
+    def to_generation_output(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with guard(_COUNTING):
+            if self.error and (request := _requests.pop(self.request_id, None)):
+                request.end("error")
+        return original(self, *args, **kwargs)
 
     return to_generation_output
 
 
 def _at_cancel(original: Function) -> Function:
-    def cancel_request(self: Any, request_id: str) -> Any:
+    def cancel_request(self: Any, request_id: str, *args: Any, **kwargs: Any) -> Any:
         if request := _requests.pop(request_id, None):
             request.end("closed")
-        return original(self, request_id)
+        return original(self, request_id, *args, **kwargs)
 
     return cancel_request

@@ -14,6 +14,7 @@ from llmprof_magic.data.model_info import Cache
 _NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _KEYS_AND_VALUES = ("keys", "values", "key_cache", "value_cache")
 _STATES = ("conv_states", "recurrent_states", "ssm_states", "conv_cache", "linear_cache")
+_MAX_DEPTH = 12  # Of the containers inside a cache, which may refer to each other.
 
 
 class _CacheTensor(NamedTuple):
@@ -81,7 +82,7 @@ def one_token_later(plain: Cache) -> Cache:
 
 
 def survey(cache: Any, new_tokens: int = 0) -> Survey:
-    return Survey(dict(_walk(cache, (), None, 12)), new_tokens)
+    return Survey(dict(_walk(cache, (), None, _MAX_DEPTH)), new_tokens)
 
 
 def _walk(holder: Any, path: tuple[object, ...], layer: Any, depth: int) -> Iterator[Any]:

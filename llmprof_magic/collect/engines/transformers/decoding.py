@@ -16,7 +16,7 @@ from llmprof_magic.data.model_info import Cache
 from llmprof_magic.data.track import IntArray
 
 _OPTIONAL_OUTPUTS = ("scores", "logits", "attentions", "hidden_states")
-# With the values that change nothing.
+# The settings of `generate` that a call keeps, each with the value at which it has no effect.
 _SETTINGS = {
     "num_beams": 1,
     "num_return_sequences": 1,

@@ -82,7 +82,8 @@ def _noting_the_files(original: Function) -> Function:
     def resolve(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         found = original(*args, **kwargs)
-        thread_state().checkpoint_files = found[0] or []
+        with guard("Finding a model's files"):
+            thread_state().checkpoint_files = found[0] or []
         return found
 
     return resolve
@@ -136,10 +137,9 @@ def _record(model: Any, span: OpenSpan, start: float, files: Sequence[Any]) -> N
         own = itself()
         alive = [each for copy in copies if (each := copy()) is not None and own is not None]
         event.details["copies_at_the_end"] = sum(_traits(each) == _traits(own) for each in alive)
-        # A copy that is still there did not have to be replaced, so only a freed one is a waste.
-        event.details["copies_replaced"] = sum(copy() is None for copy in copies) * (
-            own is not None
-        )
+        # An earlier copy that was freed meanwhile was replaced by this one, which is a waste.
+        freed = sum(copy() is None for copy in copies)
+        event.details["copies_replaced"] = 0 if own is None else freed
 
     for recorder in span.windows:
         recorder.add_model(described)

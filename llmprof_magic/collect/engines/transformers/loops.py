@@ -24,10 +24,10 @@ from llmprof_magic.data.inference import LOOP, Call, CallStatus, Counters, Metho
 from llmprof_magic.data.model_info import Cache, Model
 from llmprof_magic.data.track import FloatArray, IntArray
 
-_MIN_PASSES = 3
+_MIN_PASSES = 3  # Fewer are never taken for a loop.
 # A penalty or a mask may sometimes overrule the top token. A known text matches it far less often.
 _MIN_TOP_SHARE = 0.8
-_LONGEST_WAIT_S = 1.0
+_LONGEST_WAIT_S = 1.0  # For a GPU to finish the steps, at the end of a profile.
 _STILL_QUEUED = (
     "A decoding loop's tokens are not counted, since the GPU had not finished its steps."
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmprof_magic.collect.engines.transformers.state import thread_state
-from llmprof_magic.collect.events.recorder import running
+from llmprof_magic.collect.events.recorder import guard, running
 from llmprof_magic.core.patches import Function
 from llmprof_magic.data.inference import Call
 
@@ -13,9 +13,11 @@ from llmprof_magic.data.inference import Call
 def around_judgement(original: Function) -> Function:
     def need_fallback(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        needed, _ = result = original(*args, **kwargs)
+        result = original(*args, **kwargs)
         if tries := thread_state().whisper_tries:
-            tries[-1][1].append(bool(needed))
+            with guard("Counting Whisper's retries"):
+                needed, _ = result
+                tries[-1][1].append(bool(needed))
         return result
 
     return need_fallback

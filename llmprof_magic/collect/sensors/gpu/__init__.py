@@ -44,7 +44,9 @@ class GpuSensor(Sensor):
         self._rested_at = 0.0
         self._vram_peaks: dict[str, int] = {}
         problem = Unavailable("no GPU was chosen")
-        for kind in DRIVERS if wanted != () else ():
+        if wanted == ():
+            raise problem
+        for kind in DRIVERS:
             if kind.is_installed():
                 try:
                     self._driver = kind(wanted)

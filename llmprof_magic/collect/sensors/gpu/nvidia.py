@@ -16,19 +16,22 @@ from llmprof_magic.errors import OptionError
 
 # By NVML's error code, the reason and the remedy.
 _START_FAILURES = {
-    12: (
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "no NVIDIA library (NVML) on this machine",
         "If it has an NVIDIA GPU, install the driver; start a container with --gpus all.",
     ),
-    9: (
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
         "the NVIDIA driver is not loaded",
         "Check nvidia-smi. On a hosted notebook, choose a GPU runtime.",
     ),
-    18: (
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
         "the NVIDIA driver and its library have different versions",
         "This follows a driver upgrade: reboot the machine.",
     ),
-    4: ("no permission to use the NVIDIA driver", "Ask for access to /dev/nvidia*."),
+    pynvml.NVML_ERROR_NO_PERMISSION: (
+        "no permission to use the NVIDIA driver",
+        "Ask for access to /dev/nvidia*.",
+    ),
 }
 
 
@@ -92,7 +95,7 @@ class NvidiaDriver(Driver):
             data.note(
                 "gpus_ambiguous",
                 "All GPUs were watched: the cards differ, so the numbers in CUDA_VISIBLE_DEVICES "
-                "may not be nvidia-smi's. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use --gpu.",
+                "may not be nvidia-smi's. Set `CUDA_DEVICE_ORDER=PCI_BUS_ID`, or use `--gpu`.",
             )
         if self._unreachable:
             message = f"The driver gives no access to GPU {listed(self._unreachable)}."

@@ -7,7 +7,7 @@ from llmprof_magic.collect.sensors.base import Reading, Sensor
 from llmprof_magic.core.clock import Clock
 from llmprof_magic.data.recording import Measurements
 
-_RETRY_S = 1.0
+_RETRY_S = 1.0  # The pause after a reading that failed.
 
 
 class ServerSensor(Sensor):
@@ -49,7 +49,7 @@ class ServerSensor(Sensor):
             yield from (Reading("server", clock, values) for values in rows or [{}])
 
     def next_read_in_s(self) -> float:
-        return max(self.interval_s, _RETRY_S * self._has_failed)
+        return max(self.interval_s, _RETRY_S) if self._has_failed else self.interval_s
 
     def interrupt(self) -> None:
         self._endpoint.interrupt()

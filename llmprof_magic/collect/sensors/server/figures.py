@@ -68,7 +68,8 @@ class Figures:
         appeared = []
         for column in _TOTALS:
             if (value := row[column]) is not None:
-                appeared += [column] * (column not in self._totals and latest is not row)
+                if column not in self._totals and self._latest:
+                    appeared.append(column)
                 before = latest[column] or 0
                 gain = value - before if value >= before else value
                 self._totals[column] = self._totals.get(column, 0.0) + gain
