@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-import time
 
 import pytest
+from support.charts import until
+from support.samples import wait_for_samples
 from support.tools import clean_environment
 
 from llmprof_magic import Profiler, history, stream
@@ -29,7 +30,7 @@ PLACES = {
 
 
 @pytest.fixture(params=PLACES)
-def cell(request, monkeypatch):
+def cell(request, monkeypatch, caplog):
     """A profiled block that meets a fault in one place, and says that it ran to its end."""
     monkeypatch.setattr(journal, "_FIRST_READINGS_S", 0.05)
     owner, name = PLACES[request.param]
@@ -41,8 +42,8 @@ def cell(request, monkeypatch):
 
     def run(finished):
         with Profiler():
-            time.sleep(0.3)
             finished += stream(["a"])
+            until(lambda: caplog.records or name == "close")  # Closing comes after the block.
 
     return run
 
@@ -78,7 +79,7 @@ def test_with_no_logging_set_up_nothing_is_printed(tmp_path):
 
 
 @pytest.mark.usefixtures("not_strict")
-def test_a_periodic_task_that_fails_costs_a_note_and_not_the_result(monkeypatch):
+def test_a_periodic_task_that_fails_costs_a_note_and_not_the_result(monkeypatch, caplog):
     class Faulty(Collector):
         title = "A tracer"
 
@@ -87,6 +88,6 @@ def test_a_periodic_task_that_fails_costs_a_note_and_not_the_result(monkeypatch)
 
     monkeypatch.setattr(session, "COLLECTORS", [*session.COLLECTORS, Faulty])
     with Profiler(interval=0.01) as profiler:
-        time.sleep(0.3)
+        until(lambda: caplog.records)
+        wait_for_samples(profiler, 2)
     assert "Sampling failed (ZeroDivisionError)." in profiler.result.notes
-    assert len(profiler.result.samples) > 2

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 from support.loads import MIB, touched
+from support.samples import wait_for_samples
 
 from llmprof_magic import Profiler, span
 from llmprof_magic.api.profile import recording_of
@@ -70,7 +71,7 @@ def test_without_a_reset_the_mark_stays_and_an_older_peak_is_not_claimed():
 def test_without_proc_the_peak_is_the_highest_sample_and_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr(procfs, "ROOT", tmp_path)
     with Profiler(interval=0.02) as profiler, touched(100 * MIB):
-        time.sleep(0.4)
+        wait_for_samples(profiler, 5)
     assert increase_mib(profiler) == pytest.approx(100, abs=10)
     assert profiler.result.samples.system_cpu_pct.notna().any()
     assert any("highest sample" in note for note in profiler.result.notes)

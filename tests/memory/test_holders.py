@@ -1,6 +1,7 @@
 """`holders`: what it finds, that `how` frees what it says, and that it is harmless."""
 
 import gc
+import os
 import pickle
 import sys
 import textwrap
@@ -10,8 +11,10 @@ import psutil
 import pytest
 import torch
 from support.loads import MIB
+from support.tools import TESTS
 
 from llmprof_magic import OptionError, holders, load, reclaim
+from llmprof_magic.collect.holders import roots
 
 PRELUDE = """
 import collections, functools, io, types, weakref
@@ -72,6 +75,13 @@ CASES = {
     "a sparse tensor": ("s = torch.ones(6 * 2**20).to_sparse()", "s", "tensor", 72),
     "a name that is no identifier": ("globals()['a b'] = big()", "a b", "tensor", 64),
 }
+
+
+@pytest.fixture(autouse=True)
+def _the_tests_are_not_the_users_modules(monkeypatch):
+    """Or the models that earlier tests have cached in them would be holders too."""
+    folders = (*roots._library_folders(), f"{TESTS}{os.sep}")
+    monkeypatch.setattr(roots, "_library_folders", lambda: folders)
 
 
 def namespace_of(code):

@@ -170,12 +170,16 @@ def test_the_latest_crash_is_shown_first_even_if_nothing_was_kept_of_it(tmp_path
 )
 def test_a_disk_that_takes_nothing_costs_only_the_journal(tmp_path, fault):
     program = (
-        f"{fault}\nprint()\nwith Profiler() as p:\n time.sleep(1.5)\n"
-        "print(p.result.status, len(p.result.samples))"
+        "from support.charts import until\nfrom support.samples import wait_for_samples\n"
+        f"{fault}\nprint()\n"
+        "with Profiler() as p:\n"
+        "    until(lambda: p._session._journal._closed)\n"
+        "    wait_for_samples(p, 2)\n"
+        "print(p.result.status)"
     )
     with running(program, tmp_path) as process:
-        status, samples = process.stdout.readline().split()
-    assert (status, int(samples) > 10, recover()) == (b"ok", True, [])
+        status = process.stdout.readline().strip()
+    assert (status, recover()) == (b"ok", [])
 
 
 @pytest.mark.usefixtures("not_strict")

@@ -2,10 +2,12 @@
 
 import ctypes
 import queue
+import random
 import threading
 import time
 
 from llmprof_magic.collect.stacks import roles
+from llmprof_magic.collect.tracers import stack_sampler
 from llmprof_magic.collect.tracers.stack_sampler import StackSampler
 from llmprof_magic.core.clock import Clock
 from llmprof_magic.core.threads import Flag
@@ -71,6 +73,7 @@ class SamplingClock(VirtualClock):
         monkeypatch.setattr(
             roles, "function_of", lambda c: None if c.co_filename == __file__ else describe(c)
         )
+        monkeypatch.setattr(stack_sampler, "_random", random.Random(0))  # It times the samples.
         monkeypatch.setattr(Clock, "monotonic", self.now)
         monkeypatch.setattr(Clock, "sleep", self.sleep)
         monkeypatch.setattr(Flag, "wait", wait)

@@ -5,14 +5,14 @@ from support.models import delayed, profiled, prompts, tiny
 from llmprof_magic import Profiler
 
 
+@pytest.mark.usefixtures("fake_clock")
 def test_a_pass_is_one_step_however_many_models_are_inside():
     model = delayed(tiny(), 0.1, 0.1)
-    model(**prompts(2))
     profile, _ = profiled(lambda: [model(**prompts(5, 3)) for _ in range(3)])
     assert list(profile.steps.phase) == ["forward"] * 3
     assert list(profile.steps.tokens) == [8] * 3
     assert profile.summary["forward_calls"] == 3
-    assert profile.summary["forward_latency_s"] == pytest.approx(0.12, abs=0.02)
+    assert profile.summary["forward_latency_s"] == pytest.approx(0.1)
     assert profile.summary["output_tokens"] is None
 
 

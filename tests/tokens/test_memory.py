@@ -8,7 +8,7 @@ import transformers
 from support.models import (
     DISTILGPT2,
     SMOLLM,
-    delayed,
+    on_each_pass,
     pretrained,
     profiled,
     prompts,
@@ -95,7 +95,8 @@ def test_a_forward_pass_has_the_cache_that_it_returned():
 
 
 def test_the_caches_of_calls_at_once_add_up_and_shared_weights_do_not():
-    model = delayed(tiny(), 0.1, 0.1)
+    together = threading.Barrier(3, timeout=60)
+    model = on_each_pass(tiny(), lambda _: together.wait())
     options = {**prompts(5), "max_new_tokens": 4}
     threads = [threading.Thread(target=model.generate, kwargs=options) for _ in range(3)]
     profile, _ = profiled(

@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from support.charts import until
 from support.programs import by_line
 from support.tools import clean_environment
 
 from llmprof_magic import load, recover
+from llmprof_magic.data.journal_reader import GrowingFile, JournalReader
 
 
 def column(kernel, name, result="run"):
@@ -122,7 +124,7 @@ if __name__ == "__main__":
     print(__doc__, sorted(name for name in globals() if name[0] != "_"))
     main()
     if sys.argv[1:]:
-        time.sleep(1.5); os._exit(9)
+        input()
 '''
 
 
@@ -130,10 +132,19 @@ def test_a_script_has_lines_and_so_has_its_journal(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMPROF_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "llmprof_magic", "run", "--output", "a.json", "a.py"]
-    options = {"cwd": tmp_path, "env": clean_environment(tmp_path), "capture_output": True}
+    options = {"cwd": tmp_path, "env": clean_environment(tmp_path), "stdout": subprocess.PIPE}
     done = subprocess.run(command, check=True, text=True, **options)
     assert done.stdout.startswith("The docstring. ['annotations', 'main', 'os', 'sys', 'time']")
     assert load(tmp_path / "a.json").lines.sort_values("duration_s").line.iloc[-1] == 5
-    assert subprocess.run([*command, "die"], check=False, **options).returncode == 9
+
+    def is_in_the_journal(line):
+        reader = JournalReader()
+        for path in (tmp_path / "cache").glob("*.journal"):
+            reader.read_on(GrowingFile(path))
+        return any(v.line == line for part in reader.parts.values() for v in part.recording.visits)
+
+    with subprocess.Popen([*command, "wait"], stdin=subprocess.PIPE, **options) as waiting:
+        until(lambda: is_in_the_journal(10))
+        waiting.kill()
     (crashed,) = recover()
-    assert by_line(crashed, "source")[10] == "time.sleep(1.5); os._exit(9)"
+    assert by_line(crashed, "source")[10] == "input()"
