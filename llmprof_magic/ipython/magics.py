@@ -84,7 +84,7 @@ name llmprof_magic; for the help of one of its functions, type llmprof_magic.tun
 
 llmprof_magic.stream        counts the tokens of any other engine
 llmprof_magic.watch         times the forward passes of a plain torch module
-llmprof_magic.span          names an interval of the timeline, in a with statement
+llmprof_magic.span("name")  names an interval of the timeline, in a with statement
 llmprof_magic.tune          searches for a faster set-up of a model
 llmprof_magic.load_test     finds the most requests a second that a server can take
 llmprof_magic.history()     the last 100 results

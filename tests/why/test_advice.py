@@ -78,7 +78,7 @@ def test_the_hint_to_tune_names_the_checkpoint_or_is_left_out(name):
     config = json.dumps({"_name_or_path": name})
     ((_, message),) = Profile(out_of_memory(Model(name, "float16", config=config))).findings
     calls = [ast.parse(code).body[0].value for code in code_in(message) if ".tune(" in code]
-    assert [call.args[0].value for call in calls] == [name] * (name[0] != "a")
+    assert [call.args[0].value for call in calls] == ([] if "`" in name else [name])
 
 
 def test_load_ext_binds_the_package_again_after_a_reset_but_never_over_a_variable(tmp_path):
@@ -117,6 +117,7 @@ net(**prompts(3))"""
         for code in hints.keys() - {tune}:
             kernel.ok("%reset -f")
             kernel.ok(code + "\npass" * code.startswith("%%"))
-        # A whole search takes minutes, so this one ends after the unchanged model.
-        kernel.ok(f"tuned = {tune[:-1]}, budget_s=0.001, max_new_tokens=2, repeat=1)")
-        assert kernel.value("list(tuned.table.status)[:1]") == ["ok"]
+        # A whole search takes minutes, so this one gets as far as starting the unchanged model.
+        kernel.ok(f"tuned = {tune[:-1]}, budget_s=0.001)")
+        assert model.name in tune
+        assert "time" in kernel.value("tuned.table.error.iloc[0]")

@@ -69,9 +69,6 @@ def hardware_unknowns(analysis: Analysis) -> Iterator[Note]:
         yield Note("no_torch_peak_bytes", "torch held no CUDA memory in this process.")
     if summary["children_ram_peak_bytes"] is None:
         yield Note("no_children_ram_peak_bytes", "No child process's memory was seen.")
-    if (watts := analysis.recording.cpu_watts) and "cpu_power" in analysis.recording.missing:
-        message = f"The dashed line of CPU power is an estimate, from {watts:g} W at full load."
-        yield Note("sensor_missing", message)
     if summary["cpu_energy_j"]:
         message = "CPU energy covers whole sockets and their DRAM, so it includes other processes."
         yield Note("energy_of_sockets", message)

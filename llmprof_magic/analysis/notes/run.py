@@ -47,6 +47,7 @@ def missing_sensors(recording: Recording) -> list[Note]:
             reason = missing.reason
             if quantity == "cpu_power" and recording.cpu_watts:
                 title = "CPU power sensor"
+                reason += ", so the dashed line is an estimate"
             elif quantity == "cpu_power":
                 reason += "; `--cpu-watts`, with its watts at full load, draws an estimate"
             by_reason.setdefault(reason, []).append(title)
