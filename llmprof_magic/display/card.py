@@ -2,6 +2,7 @@
 
 import base64
 import json
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from llmprof_magic.render.charts.curves import coarser
 from llmprof_magic.render.charts.folding import split
 from llmprof_magic.render.charts.frames import patch_of
 from llmprof_magic.render.spec.plots import PICTURE_WIDTH, PlotGrid
-from llmprof_magic.render.spec.report import Report
+from llmprof_magic.render.spec.report import Card, Report
 from llmprof_magic.render.text import text_of
 
 # An output's data by MIME type, and its metadata.
@@ -24,7 +25,9 @@ Bundle = tuple[dict[str, Any], dict[str, Any]]
 # A cell may add 150 kB to a saved notebook. Scripts and the widget's state take the other 20 kB.
 MAX_BYTES = 130_000
 # The points per line and the picture's scale. They are tried in this order until the card fits.
-_QUALITIES = ((2400, 1.5), (600, 1.5), (400, 1.25), (150, 1.0), (50, 0.75), (16, 0.5))
+_QUALITIES = ((2400, 1.5), (600, 1.5), (400, 1.25), (400, 1), (150, 1), (50, 0.75), (16, 0.5))
+# The share of those bytes that words and tables may take before folded functions are left out.
+_WORDS_SHARE = 0.25
 # A chart whose data is larger than this would also make too large a picture, so it is not drawn.
 _MAX_PACKED_BYTES = 18_200
 
@@ -33,9 +36,23 @@ def _packed_bytes(grid: PlotGrid) -> int:
     return len(pack([patch_of(plot, timeline=grid.timeline) for plot in grid.plots]))
 
 
+def _within(card: Card, most_bytes: float) -> Card:
+    """Leave out a listing's shortest folded functions, so that they do not thin the chart."""
+    for fold in card.folds:
+        while (listing := fold.listing) and len(html.card(card, PlotGrid([]))) > most_bytes:
+            shares_pct = [row.share_pct for row in listing.rows if row.is_folded]
+            if not shares_pct:
+                break
+            # A caller's share is at least its callee's, so no row loses its caller.
+            least_pct = statistics.median(shares_pct)
+            rows = [row for row in listing.rows if not row.is_folded or row.share_pct > least_pct]
+            fold.listing = listing._replace(rows=rows)
+    return card
+
+
 def bundle_of(report: Report, max_bytes: int = MAX_BYTES, *, as_picture: bool = True) -> Bundle:
     """Return the card as HTML, as a picture and as text. None needs a kernel or a script."""
-    card = report.card().shortened()
+    card = _within(report.card().shortened(), _WORDS_SHARE * max_bytes)
     data = {"text/plain": text_of(card)}
     metadata = {}
     if not has_room():  # matplotlib and BLAS may abort or hang if an allocation fails.

@@ -317,6 +317,7 @@ def test_a_real_generation_draws_its_tokens_and_phases_while_it_runs(lab, page):
 
     card = finish(lab, notebook)
     assert list(notebook.points(CARD)) == ["spans", "tokens", "cpu", "ram"]
+    card.get_by_text("Phases", exact=True).click()
     assert re.search(r"TTFT.*tok/s.*TPOT.*Peak RAM.*prefill.*decode", card.inner_text(), re.S)
     assert notebook.wait_for(".llmprof-tokens").locator("span[title]").count() > 3
 

@@ -55,7 +55,7 @@ def test_each_rank_has_its_time_its_peaks_and_no_secret_argument(sim, tmp_path):
     assert "uneven_ranks" in [finding.code for finding in result.findings]
     card = " ".join(repr(result).split())
     assert "The work was done by 2 ranks (python work.py)" in card
-    assert "--children (children=True) would count them" in card
+    assert "`--children` (`children=True`) would count them" in card
     assert "none of the supported engines" not in card
     assert result.memory["device"] == "VRAM"
     assert b"hunter2" not in pickle.dumps(result)

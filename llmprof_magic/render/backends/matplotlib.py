@@ -223,8 +223,11 @@ class _Layout:
         if listing is None:
             return
         left = _WIDTH - _RIGHT - 66 * len(listing.titles)
-        for column, title in enumerate(listing.titles, 1):
-            self._write(left + 66 * column, 0, title, ha="right", size=9.5, weight="bold")
+        headings = [textwrap.wrap(title, 10) for title in listing.titles]
+        self.y += 12 * (max(map(len, headings)) - 1)
+        for column, lines in enumerate(headings, 1):
+            for up, line in enumerate(reversed(lines)):
+                self._write(left + 66 * column, -12 * up, line, ha="right", size=9.5, weight="bold")
         for row in listing.lines:
             self.y += 16
             text = printable(

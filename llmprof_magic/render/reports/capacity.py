@@ -10,6 +10,7 @@ from llmprof_magic.analysis.compare.capacities import Capacities
 from llmprof_magic.analysis.compare.capacity import TARGET_PCT, LoadCurve, LoadPoint
 from llmprof_magic.analysis.compare.comparison import ComparisonAnalysis
 from llmprof_magic.analysis.compare.notes import comparison_notes
+from llmprof_magic.analysis.findings import findings
 from llmprof_magic.analysis.load.accounts import OUTCOMES
 from llmprof_magic.analysis.metrics.tokens import tail_key
 from llmprof_magic.data.metrics import heading_of, title_of
@@ -34,10 +35,8 @@ class CapacityReport(ComparisonReport):
     def card(self) -> Card:
         notes = comparison_notes(self._analysis)
         loads = self._loads.points
-        findings = self._findings()
-        findings.pop("overloaded", None)  # A load test overloads its server on purpose.
-        if "prefix_cached" in {note.code for note in notes}:
-            findings.pop("prefix_cached", None)
+        # A load test overloads its server on purpose, and a note may already cover its cache.
+        skipped = {"overloaded"} | ({"prefix_cached"} & {note.code for note in notes})
         seconds = sorted(point.tokens.traffic.duration_s for point in loads)
         lengths = " to ".join(dict.fromkeys(show("_s", each) for each in (seconds[0], seconds[-1])))
         caption = (
@@ -54,10 +53,15 @@ class CapacityReport(ComparisonReport):
             subtitle=self._subtitle(),
             headline=headline,
             table_above=self._table_of_loads(),
-            findings=list(findings.values()),
+            findings=self._findings_without(skipped),
             notes_above=[caption],
             notes_below=[note.message for note in notes if note.message not in headline],
         )
+
+    def _findings_without(self, codes: set[str]) -> list[str]:
+        found = (each for entry in self._analysis.entries for each in findings(entry.analysis))
+        openings = [each.message.split(". ")[0] for each in found if each.code in codes]
+        return [line for line in self._findings() if not any(each in line for each in openings)]
 
     def _known(self, key: str) -> bool:
         return any(point[key] for point in self._loads.points)
