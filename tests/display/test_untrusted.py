@@ -58,7 +58,8 @@ def faults_of(lab, page, notebooks):
     for name, notebook in notebooks.items():
         nbformat.write(notebook, lab.folder / name)
         if opened:
-            opened.command("application:close-all")
+            # Closing it would ask whether to save it.
+            page.evaluate("jupyterapp.shell.currentWidget.dispose()")
             page.wait_for_selector(".jp-Notebook", state="detached")
             opened.command("docmanager:open", path=name, kernelPreference={"shouldStart": False})
         else:

@@ -86,7 +86,7 @@ def test_rows_accumulate_outlive_a_failure_and_a_reload_and_can_be_removed(page,
     click("Run", "Finished 2 rows.")
     assert column("prompt_tokens") == [2 * 3] * 3
     assert column("top1_agreement_pct") == [100, 100]
-    click("Tune", "The row failed: It did not finish")
+    click("Tune", "The row failed: It ran out of time")
     assert column("status") == ["error", "ok", "ok", "ok"]
     assert "Increase Budget (s)" in column("error")[0]
     assert panel.get_by_label("Budget (s)").input_value() == "0.2"
@@ -94,7 +94,7 @@ def test_rows_accumulate_outlive_a_failure_and_a_reload_and_can_be_removed(page,
     panel.get_by_role("button", name="Remove").click()
     until(lambda: column("status") == ["ok"] * 3)
 
-    until(lambda: "did not finish" not in str(notebook.save().cells[0].outputs))
+    until(lambda: "ran out of time" not in str(notebook.save().cells[0].outputs))
     for kernel in (True, False):
         if not kernel:
             lab.stop_kernels()

@@ -10,6 +10,8 @@ from llmprof_magic.render.spec import plots as spec
 from llmprof_magic.render.spec.plots import Axis, Line, Plot, PlotGrid, Point, Text
 from llmprof_magic.render.spec.report import Table
 
+_LABEL_SHIFT_PIXELS = 9
+
 
 def plots_of(roofline: Roofline) -> PlotGrid:
     roof, phases, _ = roofline
@@ -22,7 +24,7 @@ def plots_of(roofline: Roofline) -> PlotGrid:
     plot = Plot(
         f"Roofline of {roof.device} in {roof.dtype}",
         Axis(left, right, "operations per byte read", logarithmic=True),
-        Axis(min(ys) / 1.5, max(ys) * 2.2, "GFLOP/s", logarithmic=True),
+        Axis(min(ys) / 2, max(ys) * 2.2, "GFLOP/s", logarithmic=True),
         height=240,
     )
     corners = np.array([left, ridge, right]), np.array([left * slope, top, top])
@@ -32,6 +34,9 @@ def plots_of(roofline: Roofline) -> PlotGrid:
         Text(middle, 1.15 * middle * slope, f"memory: {slope:,.1f} GB/s", "left"),
         Text(right, 1.3 * top, f"compute: {top:,.0f} GFLOP/s", "left"),
     ]
+    # The higher point's label goes above it and the other's below, so that they never overlap.
+    highest = max(phases, key=lambda phase: phase.flops_per_s)
+    shift = (plot.y.high / plot.y.low) ** (_LABEL_SHIFT_PIXELS / plot.height)
     for phase in phases:
         x, y = phase.flops_per_byte, phase.flops_per_s / 1e9
         colour = spec.PHASE_COLOURS[phase.name]
@@ -39,7 +44,8 @@ def plots_of(roofline: Roofline) -> PlotGrid:
         plot.lines.append(Line(np.full(2, x), np.array([y, min(top, x * slope)]), colour, (2, 2)))
         tip = f"{phase.name}: {y:,.1f} GFLOP/s at {x:.3g} operations per byte"
         plot.points.append(Point(x, y, colour, tip))
-        plot.texts.append(Text(x, y / 1.12, f"{phase.name}: {nearest_pct:.0f}% of its roof"))
+        label_y = y * shift if phase is highest else y / shift
+        plot.texts.append(Text(x, label_y, f"{phase.name}: {nearest_pct:.0f}% of its roof"))
     return PlotGrid([[plot]])
 
 
