@@ -3,6 +3,10 @@
 Each shows the example above it, run in JupyterLab. The figures are real, so use an idle machine.
 """
 
+import os
+import sys
+from pathlib import Path
+
 import pytest
 from support.browser import new_page
 from support.lab import Lab
@@ -43,7 +47,8 @@ CROPS = {
 def lab(tmp_path_factory):
     # torchrun takes its options from these.
     ranks = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
-    with Lab(tmp_path_factory.mktemp("lab"), ranks) as lab:
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    with Lab(tmp_path_factory.mktemp("lab"), ranks | {"PATH": path}) as lab:
         (lab.folder / "generate.py").write_text(GENERATE)
         yield lab
 
@@ -61,6 +66,8 @@ def test_an_example_shows_its_card(name, lab, chromium):
     for picture in page.locator(".llmprof-card llmprof-chart-v1 img").all():
         picture.wait_for(state="hidden")  # The interactive chart takes its place.
     assert page.locator(".jp-Cell .llmprof-card").count() == len(shown)
+    if name == "ranks":  # A shell command that fails still leaves a card.
+        assert notebook.evaluate("run.summary['output_tokens']") == 96 + 192
     edges = CROPS.get(name, (".jp-Cell >> nth=1", f".jp-Cell >> nth={len(shown)} >> .llmprof-card"))
     top, bottom = (page.locator(each).first.bounding_box() for each in edges)
     clip = top | {"height": bottom["y"] + bottom["height"] + 4 - top["y"]}
