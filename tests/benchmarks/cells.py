@@ -7,6 +7,8 @@ from pathlib import Path
 
 from support.kernel import Kernel
 
+from llmprof_magic.bench.scheduler import turns
+
 CELLS = {
     "plain": "pass",
     "plain again (the control)": "pass",
@@ -40,12 +42,11 @@ def main():
     taken_ms = {name: [] for name in CELLS}
     with tempfile.TemporaryDirectory() as folder, Kernel(Path(folder)) as kernel:
         kernel.ok("%load_ext llmprof_magic\n%load_ext memory_profiler")
-        for number in range(41):
-            for name in list(CELLS)[:: -1 if number % 2 else 1]:
-                kernel.ok("pass")  # So that no cell pays for what the one before left to do.
-                start = time.perf_counter()
-                kernel.ok(CELLS[name])
-                taken_ms[name].append(1000 * (time.perf_counter() - start))
+        for _, name in turns(list(CELLS), 41):
+            kernel.ok("pass")  # So that no cell pays for what the one before left to do.
+            start = time.perf_counter()
+            kernel.ok(CELLS[name])
+            taken_ms[name].append(1000 * (time.perf_counter() - start))
     for name, each in taken_ms.items():
         print(f"Empty cell, {name}: {statistics.median(each[1:]):.1f} ms")
 

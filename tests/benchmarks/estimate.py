@@ -9,6 +9,7 @@ published/shapes.json has each model's sizes, from its config or from the table 
 import csv
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import time
 from pathlib import Path
 
 import accelerate.utils
+import psutil
 import torch
 import transformers
 from support.models import DISTILGPT2, FLAN_T5, SMOLLM, prompts
@@ -24,6 +26,7 @@ from llmprof_magic import Profiler, benchmark, estimate
 
 PUBLISHED = Path(__file__).with_name("published")
 SHAPES = json.loads((PUBLISHED / "shapes.json").read_bytes())
+LONG_PROMPT = 6144
 GPT2 = "openai-community/gpt2"
 LLAMA_70B = SHAPES["Llama-2-7b-hf"] | {"hidden_size": 8192, "intermediate_size": 28672}
 LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -35,6 +38,11 @@ def duration():
         start = time.perf_counter()
         estimate(config, gpu="A100 80GB", batch_size=4, prompt_tokens=8192)
         print(f"{what}: {time.perf_counter() - start:.1f} s")
+    # The worker is nobody's child, but its arguments name its function and this process.
+    marks = {"llmprof_magic.dryrun.worker:answer", str(os.getpid())}
+    processes = psutil.process_iter(["cmdline"])
+    (worker,) = (each for each in processes if marks <= set(each.info["cmdline"] or ()))
+    print(f"The worker's RSS: {worker.memory_info().rss / 2**30:.2f} GiB")
 
 
 def accelerates_bytes(config, dtype):
@@ -54,6 +62,7 @@ def range_s(result, timed, new):
 
 def published():
     print("model, batch, prompt: our peak, accelerate's, and 20% more; seconds and our range")
+    inside = {"up to": [], "over": []}
     for row in csv.DictReader((PUBLISHED / "rows.csv").read_text().splitlines()):
         config = SHAPES[row["model"]] | {"max_position_embeddings": 32768}
         rows, prompt, new = (int(row[key]) for key in ("batch", "prompt_tokens", "new_tokens"))
@@ -71,6 +80,9 @@ def published():
         seconds = float(row["seconds"])
         verdict = "inside" if low_s <= seconds <= high_s else f"{seconds / high_s:.2f} of the top"
         print(f"{line:58} {row['timed']:8}{seconds:8.3g} {low_s:8.3g} {high_s:8.3g}  {verdict}")
+        inside["over" if prompt > LONG_PROMPT else "up to"].append(verdict == "inside")
+    for side, each in inside.items():
+        print(f"Prompts of {side} {LONG_PROMPT:,} tokens: {sum(each)} of {len(each)} are inside")
 
 
 def like(rounds=5):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from support.kernel import Kernel
 
+from llmprof_magic.bench.scheduler import turns
+
 ROUNDS = 30
 OUTSIDE = 9  # Of 30 values, the tenth from each end bound the median with 95% confidence.
 SET_UP = """
@@ -52,10 +54,9 @@ PLANTED = "%%llmprof run --quiet\nfor _ in range({}):\n    spin({})\n    nap({})
 def cost(kernel, work):
     found = {name: [] for name in CELLS}
     kernel.ok(WORK[work])
-    for number in range(ROUNDS):
-        for name in list(CELLS)[:: -1 if number % 2 else 1]:
-            kernel.ok(CELLS[name].format(TIMED.format(WORK[work])))
-            found[name].append(kernel.value("taken_s, ours_s"))
+    for _, name in turns(list(CELLS), ROUNDS):
+        kernel.ok(CELLS[name].format(TIMED.format(WORK[work])))
+        found[name].append(kernel.value("taken_s, ours_s"))
     plain = [taken_s for taken_s, _ in found.pop("plain")]
     print(f"{work} takes {statistics.median(plain):.1f} s")
     for name, each in found.items():

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from support.kernel import Kernel
 
+from llmprof_magic.bench.scheduler import turns
+
 # Brief turns are timed, so that the machine's drift hits neighbours alike.
 LOOPS = {
     "adds": "total = 0\nfor i in range(6_000_000):\n    total += i",
@@ -25,10 +27,9 @@ EXTRA = (
 def loops(kernel):
     for name, loop in LOOPS.items():
         taken_s = {magic: [] for magic in MAGICS}
-        for number in range(40):
-            for magic in list(MAGICS)[:: -1 if number % 2 else 1]:
-                kernel.ok(MAGICS[magic] + TIMED.format(loop))
-                taken_s[magic].append(kernel.value("taken_s"))
+        for _, magic in turns(list(MAGICS), 40):
+            kernel.ok(MAGICS[magic] + TIMED.format(loop))
+            taken_s[magic].append(kernel.value("taken_s"))
         for magic in list(MAGICS)[1:]:
             pairs = zip(taken_s[magic], taken_s["plain"], strict=True)
             ratio = statistics.median(ours / plain for ours, plain in pairs)

@@ -16,6 +16,8 @@ from support.recordings import searched_curve, simulated_load
 
 from llmprof_magic import Profiler, load_test, span, stream
 
+SPANS = 100_000
+
 
 def dispatch():
     with slot_server(10_000, 0.01, 0, 1) as url:
@@ -127,11 +129,12 @@ def scale():
             f"s), {more_size / size:.1f} times the journal ({more_size / 1e6:.1f} MB)"
         )
     with Profiler() as profiler:
-        for _ in range(100_000):
+        for _ in range(SPANS):
             with span("empty"):
                 pass
     summary = profiler.result.summary
-    print("100,000 empty spans: cpu_s {cpu_s:.2f}, overhead {overhead_cpu_s:.2f}".format(**summary))
+    cells_us, ours_us = (1e6 * summary[key] / SPANS for key in ("cpu_s", "overhead_cpu_s"))
+    print(f"An empty span costs {cells_us + ours_us:.0f} µs, of which {cells_us:.0f} are in cpu_s")
 
 
 if __name__ == "__main__":

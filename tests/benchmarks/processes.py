@@ -12,6 +12,7 @@ from support.loads import MIB, spike_holding_the_gil
 from support.models import prompts, tiny
 
 from llmprof_magic import Profiler
+from llmprof_magic.bench.scheduler import turns
 from llmprof_magic.collect.sensors import helper
 
 ROUNDS = 15
@@ -66,10 +67,9 @@ def the_children():
     contestants = {"plain": False, "the control": False, "--children": True}
     for job, measure in jobs.items():
         seconds = {name: [] for name in contestants}
-        for number in range(4 * ROUNDS):
-            for name in [*contestants][:: -1 if number % 2 else 1]:
-                with Profiler(children=contestants[name]):
-                    seconds[name].append(measure())
+        for _, name in turns(list(contestants), 4 * ROUNDS):
+            with Profiler(children=contestants[name]):
+                seconds[name].append(measure())
         plain = np.array(seconds.pop("plain"))
         added = (
             f"{name} {1e3 * np.median(each - plain):+.1f} ms" for name, each in seconds.items()

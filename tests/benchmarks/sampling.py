@@ -22,6 +22,7 @@ from unittest import mock
 import psutil
 
 from llmprof_magic import Profiler
+from llmprof_magic.bench.scheduler import turns
 from llmprof_magic.collect.sensors import helper
 
 INTERVAL_S = 0.1
@@ -177,9 +178,8 @@ def main():
         cost_ms(CONTESTANTS[name], generate, 1.2)
     for seconds, rounds in ROUNDS_BY_SECONDS.items():
         costs = {name: [] for name in names}
-        for number in range(rounds):
-            for name in names[:: -1 if number % 2 else 1]:
-                costs[name].append(cost_ms(CONTESTANTS[name], generate, seconds))
+        for _, name in turns(names, rounds):
+            costs[name].append(cost_ms(CONTESTANTS[name], generate, seconds))
         medians = {name: statistics.median(each) for name, each in costs.items()}
         lightest = min(medians[name] for name in names if name in PEERS)
         for name, median in medians.items():

@@ -13,6 +13,7 @@ from support.models import SMOLLM
 
 from llmprof_magic import compare_models, tune
 from llmprof_magic.bench.models.job import DEFAULT_PROMPT
+from llmprof_magic.bench.scheduler import turns
 
 RATE = "output_tokens_per_s"
 BUDGET_S = 180
@@ -56,9 +57,8 @@ def main():
 
     codes = {"baseline": every._data.rows[0].code, "tune": tuned.code, "exhaustive": every.code}
     speeds = {code: [] for code in codes.values()}
-    for turn in range(4):
-        for code in list(speeds)[:: -1 if turn % 2 else 1]:
-            speeds[code].append(speed_of(code))
+    for _, code in turns(list(speeds), 4):
+        speeds[code].append(speed_of(code))
     base, ours, best = (statistics.median(speeds[code]) for code in codes.values())
     print(
         f"tune: {tuned.best}, {ours / base:.2f} times. Exhaustive: {every.best}, {best / base:.2f}."
