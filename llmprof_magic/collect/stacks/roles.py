@@ -21,6 +21,7 @@ _OWN_WORK = re.compile(r"collect/(tracers/deep|kineto/)")
 _PLUMBING = re.compile(
     r"(IPython|ipykernel|tornado|traitlets|debugpy|_pydev\w*|anyio|asyncio|concurrent|importlib)/"
     r"|(pexpect|ptyprocess|google/colab)/"  # These run a notebook's `!` lines.
+    r"|(zmq|jupyter_client)/"  # These send a cell's output.
     r"|(threading|queue|selectors|contextlib|functools|runpy|typing|abc|nest_asyncio|decorator)\.py"
     r"|multiprocessing/pool\.py|torch/(nn/modules/module|utils/_contextlib)\.py"
     r"|transformers/utils/import_utils\.py|sentence_transformers/.*/[Tt]ransformer\.py"
