@@ -42,7 +42,7 @@ class Survey(NamedTuple):
         return "\n".join(printable(line.rstrip(), 400) for line in lines)
 
     def card(self) -> Card:
-        rows = [
+        rows: list[list[str | Cell]] = [
             [
                 each.sensor.replace(_INDENT, "↳ "),
                 Cell(each.word, colour=GREEN if each.working else GREY),

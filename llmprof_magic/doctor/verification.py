@@ -39,7 +39,7 @@ class Verification(NamedTuple):
         return "\n\n".join(filter(None, blocks))
 
     def card(self) -> Card:
-        rows = [
+        rows: list[list[str | Cell]] = [
             [
                 check.name,
                 Cell(check.verdict, colour=_COLOURS[check.verdict]),

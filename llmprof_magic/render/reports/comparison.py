@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
@@ -53,7 +54,7 @@ class ComparisonReport:
             headline=headline(analysis),
             table_above=self._ranking(),
             code=(best.row.code or "") if best and changed else "",
-            findings=list(self._findings().values()),
+            findings=self._findings(),
             notes_above=[
                 *self._caption({note.code for note in notes}),
                 *(note.message for note in notes if note.code not in hidden),
@@ -200,18 +201,18 @@ class ComparisonReport:
         numbers = [number for number, entry in enumerate(entries, 1) if entry in sources]
         return f"row {numbers[0]}" if len(numbers) == 1 else "the model's reference"
 
-    def _findings(self) -> dict[str, str]:
-        """Return each kind of finding once, by its code, from the first row that has it."""
+    def _findings(self, skipped: Container[str] = ()) -> list[str]:
+        """Return each kind of finding once, from the first row that has it."""
         first: dict[str, tuple[str, Finding]] = {}
         for entry in self._analysis.entries:
             for finding in findings(entry.analysis):
                 first.setdefault(finding.code, (printable(entry.label, 70), finding))
-        shown = list(first.values())[:MAX_FINDINGS]
+        shown = [each for code, each in first.items() if code not in skipped][:MAX_FINDINGS]
         shortened = without_repeats(finding for _, finding in shown)
-        return {
-            finding.code: f"{label}: {finding.message}"
+        return [
+            f"{label}: {finding.message}"
             for (label, _), finding in zip(shown, shortened, strict=True)
-        }
+        ]
 
 
 def _heading(metric: Metric) -> str:
