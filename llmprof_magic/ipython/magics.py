@@ -1,5 +1,6 @@
 """The magics, and installing them in a shell."""
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -104,6 +105,10 @@ class LLMProfMagics:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.profiler = AutoProfiler(shell)
+        # Hints name the package. This runs before every cell, and is built from C functions, since
+        # IPython would swallow an interrupt that came during Python code.
+        package = sys.modules[_PACKAGE]
+        self.bind_package = functools.partial(shell.user_ns.setdefault, _PACKAGE, package)
 
     def cell(self, line: str, body: str | int | None) -> Any:
         __tracebackhide__ = True
@@ -250,7 +255,8 @@ def install(shell: Any) -> None:
     # First, so that other transformers see the body once, as they would in a plain cell.
     shell.input_transformers_post.insert(0, TextRewriter(shell))
     shell.ast_transformers.append(TreeRewriter(shell))
-    _bind_the_package(shell)
+    magics.bind_package()
+    shell.events.register("pre_execute", magics.bind_package)  # For after a %reset.
     if left := len(list(recovery.orphans(unseen_only=True))):
         runs = counted(left, "profiled run")
         print(f"A process ended during {runs}. To see what was kept, run:")
@@ -265,22 +271,14 @@ def install(shell: Any) -> None:
             faults.report("Preparing", error)
 
 
-def _bind_the_package(shell: Any) -> None:
-    """Let hints name `llmprof_magic`, now and after a `%reset`, unless the user has that name."""
-    # It is built from C functions, since IPython would swallow an interrupt in a hook of Python.
-    bind = functools.partial(shell.user_ns.setdefault, _PACKAGE, sys.modules[_PACKAGE])
-    shell.events.register("pre_execute", bind)
-    bind()
-
-
 def uninstall(shell: Any) -> None:
-    for hook in list(shell.events.callbacks["pre_execute"]):
-        if isinstance(hook, functools.partial) and hook.args[:1] == (_PACKAGE,):
-            shell.events.unregister("pre_execute", hook)
     for hooks in (shell.input_transformers_post, shell.ast_transformers):
         hooks[:] = [h for h in hooks if type(h).__module__ != TextRewriter.__module__]
     if auto := shell.magics_manager.magics["line"].get("llmprof_auto"):
-        auto.__self__.profiler.switch(on=False)
+        magics = auto.__self__
+        magics.profiler.switch(on=False)
+        with contextlib.suppress(ValueError):  # The user may have cleared the shell's events.
+            shell.events.unregister("pre_execute", magics.bind_package)
     for table in shell.magics_manager.magics.values():
         for name in ("llmprof", *(f"llmprof_{name}" for name in _OTHER_MAGICS)):
             table.pop(name, None)

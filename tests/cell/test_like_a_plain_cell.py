@@ -45,7 +45,8 @@ CELLS = {
     "random numbers": "import random, numpy\nrandom.random(), float(numpy.random.rand())",
 }
 VARIABLES = """{k: repr(v) if isinstance(v, (int, str, list)) else type(v).__name__
-    for k, v in globals().items() if k[0] != "_" and k not in ("In", "llmprof_result")}"""
+    for k, v in globals().items()
+    if k[0] != "_" and k not in ("In", "llmprof_result", "llmprof_magic")}"""
 
 
 @pytest.fixture(scope="module")

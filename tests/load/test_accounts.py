@@ -309,7 +309,7 @@ def test_users_that_block_their_loop_are_not_the_load_that_was_asked_for():
 def test_a_rate_that_the_cap_holds_back_gives_no_capacity():
     result = load_test(lambda: time.sleep(0.02), max_in_flight=1, **FOUR | {"rates": 200})
     assert (result.capacity, accounts(result)) == (None, {"served": 20})
-    assert "Raise max_in_flight" in repr(result)
+    assert "`max_in_flight`" in repr(result)
 
 
 def test_the_hooks_of_a_load_are_gone_after_it():

@@ -191,7 +191,7 @@ class LoadCurve:
             sentence += f"; beyond {self.knee.tokens.traffic}, latency grows faster than throughput"
         if self.slo:
             return f"{sentence}. {most.why_not()}".rstrip()
-        return f"{sentence}. Finding the capacity needs latency limits (`--slo`)."
+        return f"{sentence}. Finding the capacity needs latency limits: `slo`, or `--slo`."
 
     def _capacity_in_words(self) -> str:
         limits = limits_in_words(self.slo)

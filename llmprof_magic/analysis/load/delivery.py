@@ -90,7 +90,7 @@ class Delivery:
             return Note(
                 "at_cap",
                 f"The load reached its cap of {self._traffic.max_in_flight:,} in flight: {facts}. "
-                "Raise `--max-in-flight`, or lower the rate.",
+                "Raise `max_in_flight` (`--max-in-flight`), or lower the rate.",
             )
         return Note(
             "fell_behind",
