@@ -83,7 +83,7 @@ def test_a_loop_that_keeps_gradients_has_no_peak_forecast():
             output = model(ids, past_key_values=cache)
             ids, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
     forecast = profiler.result.forecast(2, 5, 4)
-    assert (forecast["peak_bytes"], "torch.no_grad()" in forecast["reason"]) == (None, True)
+    assert (forecast["peak_bytes"], "inference mode" in forecast["reason"]) == (None, True)
 
 
 def test_guidance_has_a_second_cache():
