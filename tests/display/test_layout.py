@@ -30,10 +30,13 @@ from llmprof_magic.data.track import Track
 from llmprof_magic.display.card import MAX_BYTES, bundle_of
 from llmprof_magic.render.backends import html as pages
 from llmprof_magic.render.backends.markdown import markdown_of
+from llmprof_magic.render.backends.runtime import pack
 from llmprof_magic.render.charts.folding import split
+from llmprof_magic.render.charts.frames import frame_of
 from llmprof_magic.render.charts.timeline import Timeline
+from llmprof_magic.render.spec.listing import ListedLine, Listing
 from llmprof_magic.render.spec.plots import PlotGrid
-from llmprof_magic.render.spec.report import Card
+from llmprof_magic.render.spec.report import Card, Fold
 
 
 def generating(gpus):
@@ -84,6 +87,17 @@ def test_a_card_with_two_charts_stays_within_its_bytes():
     data, _ = bundle_of(report_of(Profile(on_gpus(2))))
     assert data["text/html"].count("<img") == 2
     assert len(json.dumps(data)) <= MAX_BYTES
+
+
+def test_folded_functions_give_way_before_the_chart_is_thinned(monkeypatch):
+    report = report_of(Profile(on_the_cpu()))
+    card = report.card()
+    rows = [ListedLine(None, 3, f"f{n}()", n / 10, [], [], is_folded=True) for n in range(900)]
+    card.folds.append(Fold("Where the time went", listing=Listing([], rows, "")))
+    monkeypatch.setattr(report, "card", lambda: card)
+    page = bundle_of(report)[0]["text/html"]
+    assert ("f899()" in page, "f0()" in page) == (True, False)
+    assert f'data-frame="{pack(frame_of(split(report.plots(400))[0]))}"' in page
 
 
 @pytest.mark.usefixtures("fake_clock")

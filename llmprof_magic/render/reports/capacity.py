@@ -10,7 +10,6 @@ from llmprof_magic.analysis.compare.capacities import Capacities
 from llmprof_magic.analysis.compare.capacity import TARGET_PCT, LoadCurve, LoadPoint
 from llmprof_magic.analysis.compare.comparison import ComparisonAnalysis
 from llmprof_magic.analysis.compare.notes import comparison_notes
-from llmprof_magic.analysis.findings import findings
 from llmprof_magic.analysis.load.accounts import OUTCOMES
 from llmprof_magic.analysis.metrics.tokens import tail_key
 from llmprof_magic.data.metrics import heading_of, title_of
@@ -53,15 +52,10 @@ class CapacityReport(ComparisonReport):
             subtitle=self._subtitle(),
             headline=headline,
             table_above=self._table_of_loads(),
-            findings=self._findings_without(skipped),
+            findings=self._findings(skipped),
             notes_above=[caption],
             notes_below=[note.message for note in notes if note.message not in headline],
         )
-
-    def _findings_without(self, codes: set[str]) -> list[str]:
-        found = (each for entry in self._analysis.entries for each in findings(entry.analysis))
-        openings = [each.message.split(". ")[0] for each in found if each.code in codes]
-        return [line for line in self._findings() if not any(each in line for each in openings)]
 
     def _known(self, key: str) -> bool:
         return any(point[key] for point in self._loads.points)
@@ -186,7 +180,7 @@ def _figure(point: LoadPoint, key: str) -> Cell:
 
 
 def _add_name(plot: Plot, name: Text) -> None:
-    """Write a curve's name on the nearest line that no other name takes."""
+    """Write a curve's name on the nearest line that no other name takes, above it if possible."""
 
     def edges(text: Text) -> tuple[float, float]:
         wide = plot.x.high * (len(text.text) + 1) / _LETTERS_ACROSS
@@ -197,7 +191,7 @@ def _add_name(plot: Plot, name: Text) -> None:
     line = plot.y.high * _LINE_PX / plot.height
     places = np.arange(line / 2, plot.y.high - line / 4, line / 4)
     free = [float(y) for y in places if all(abs(y - other) >= line for other in taken)]
-    name.y = min(free, key=lambda y: abs(y - name.y), default=name.y)
+    name.y = min(free, key=lambda y: (y < name.y - line / 4, abs(y - name.y)), default=name.y)
     plot.texts.append(name)
 
 
