@@ -85,7 +85,8 @@ def test_the_examples_answer_the_readmes_questions_and_open_each_page(notebook, 
     assert "True" in shown_by(notebook, "docs/results.md")[0]
     assert "overhead_cpu_s" in shown_by(notebook, "docs/performance.md")[0]
     assert "RAM" in shown_by(notebook, "docs/hardware.md")[0]
-    assert "ecod" in shown_by(notebook, "docs/why.md")[0]
+    (explanation,) = shown_by(notebook, "docs/why.md")
+    assert " ".join(notebook.value("_.verdict").split()[:4]) in explanation
 
     shown_by(notebook, README, "Where did the time go?")
     assert "lm_head" in notebook.value("list(run.layers.module)")
