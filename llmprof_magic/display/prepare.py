@@ -25,7 +25,7 @@ def _prepare() -> None:
     widget.send_runtime()
     if in_colab():
         notebook_shell().kernel.comm_manager.register_target("llmprof-magic", _answer_colab)
-    html.compile_templates("parts", "live", "head", "progress")
+    html.compile_templates("parts", "live", "head", "tiles", "progress")
 
 
 def _answer_colab(comm: Any, _: object) -> None:

@@ -23,6 +23,7 @@ from llmprof_magic.display.output import (
 )
 from llmprof_magic.display.page import notebook_shell
 from llmprof_magic.render.backends import html
+from llmprof_magic.render.charts.folding import split
 from llmprof_magic.render.charts.frames import frame_of
 from llmprof_magic.render.charts.timeline import timeline_of
 from llmprof_magic.render.spec.report import Report
@@ -152,7 +153,8 @@ class _ChartProgress(Progress):
             return
         load_pct = Series.of(recording, "system_cpu_pct").mean(recording.wall_s)
         if idle_cores(recording, load_pct) >= BUSY_BELOW_IDLE_CORES:
-            self._send(frame=frame_of(timeline_of(recording, LIVE_POINTS)))
+            leading, _ = split(timeline_of(recording, LIVE_POINTS))
+            self._send(frame=frame_of(leading))
             self._next_draw_at = Clock.monotonic() + _DRAW_EVERY_S
 
 

@@ -280,8 +280,8 @@ def test_on_busy_cores_the_live_chart_is_a_sketch_of_what_bokeh_draws_when_point
     sketch.wait_for(state="detached")
     assert list(notebook.points()) == keys
     until(lambda: abs(len(charts.pixels(chart)) - len(sketched)) < 10)
-    for colour in (spec.RED, spec.BLUE):  # The curves of power and of VRAM, which are flat.
-        until(lambda c=colour: abs(row_of(c, charts.pixels(chart)) - row_of(c, sketched)) < 8)
+    # The curve of power is flat, and the only red one.
+    until(lambda: abs(row_of(spec.RED, charts.pixels(chart)) - row_of(spec.RED, sketched)) < 8)
     finish(lab, notebook)
 
 
