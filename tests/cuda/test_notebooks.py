@@ -145,7 +145,7 @@ def test_a_crashed_run_is_recovered_with_the_card_that_it_used(gpus, tmp_path):
 
 def lessons_on(*machines):
     """Each lesson with a GPU branch runs on one machine, since it loads a real model."""
-    branching = [path for path in LESSONS if "cuda" in path.read_text(encoding="utf-8")]
+    branching = [path for path in LESSONS if "torch.cuda" in path.read_text(encoding="utf-8")]
     for number, path in enumerate(branching):
         yield pytest.param(machines[number % len(machines)], path, id=path.stem)
 
