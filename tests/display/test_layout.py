@@ -25,7 +25,7 @@ from llmprof_magic.api.comparison import report_of
 from llmprof_magic.api.profile import recording_of
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.metrics import METRICS, ROW_METRICS, heading_of, title_of
-from llmprof_magic.data.recording import Snapshot
+from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.data.track import Track
 from llmprof_magic.display.card import MAX_BYTES, bundle_of
 from llmprof_magic.render.backends import html as pages
@@ -114,6 +114,11 @@ def test_the_leading_sentence_divides_the_time_or_names_the_longest_span():
     assert "The longest span, “a `long` one”, took 3.00 s. The run took 4.00 s" in repr(
         profiler.result
     )
+
+
+def test_a_crash_that_kept_no_readings_shows_no_figures():
+    card = report_of(Profile(Recording("early", "", "crashed", 0.0))).card()
+    assert (card.state, card.tiles, card.headline, card.folds) == ("crashed", [], "", [])
 
 
 def test_a_finding_that_leads_is_not_repeated():

@@ -35,6 +35,7 @@ from llmprof_magic.data.holders import code_to_free
 from llmprof_magic.data.metrics import METRICS, title_of
 from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording, Snapshot
+from llmprof_magic.data.recovery import has_readings
 from llmprof_magic.data.units import MIB, counted, listed, printable, show
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.render.backends import html
@@ -116,6 +117,10 @@ class RunReport:
         analysis = self._analysis
         recording = self._recording
         date = started(recording) if self._dated else ""
+        if recording.status == "crashed" and not has_readings(recording):
+            reasons = [note.message for note in recording.coded_notes]
+            title = printable(recording.label, _LONGEST_LABEL)
+            return Card(title, state=_state(recording), subtitle=date, notes_above=reasons)
         functions = Functions(analysis)
         found = for_card(analysis, MAX_FINDINGS)
         notes = [note for note in caveats(analysis) if note.code not in dict(found)]
