@@ -17,6 +17,8 @@ from support.manual import (
 from support.scripted import chunk, usage
 from support.tools import ROOT
 
+from llmprof_magic.data.metrics import title_of
+
 
 def links_of(page):
     """The file and the anchor of each relative link and picture."""
@@ -42,6 +44,13 @@ def test_the_readme_lists_every_page_and_the_lessons_in_order():
     assert sorted(ROOT / path for path in listed) == PAGES
     lessons = re.findall(r"^\d+\. \[.*?\]\((.*?)\)", parts["The course"], re.M)
     assert [ROOT / path for path in lessons] == sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def test_the_manual_gives_the_titles_that_cards_use():
+    table = sections("docs/metrics.md")["Names on the card"]
+    rows = re.findall(r"^\| (.*) \| `(\w+)` \|$", table, re.M)
+    assert rows
+    assert [title for title, _ in rows] == [title_of(key) for _, key in rows]
 
 
 def test_every_picture_is_shown():
