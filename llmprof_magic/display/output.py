@@ -16,6 +16,7 @@ from llmprof_magic.render.backends import html
 from llmprof_magic.render.charts.frames import frame_of
 from llmprof_magic.render.charts.timeline import Timeline
 from llmprof_magic.render.reports.run import latest, live_card
+from llmprof_magic.render.spec.plots import PlotGrid
 from llmprof_magic.render.spec.report import Report
 from llmprof_magic.render.text import text_of
 
@@ -96,6 +97,12 @@ class NotebookOutput(Output):
         if self._view:
             self._view.send(**update)
 
+    def send_chart(self, grid: PlotGrid, idle: float, **update: Any) -> None:
+        """Replace the chart. How the page draws it depends on the number of `idle` cores."""
+        if idle < _BOKEH_FROM_IDLE_CORES:
+            self._sketch_until = Clock.monotonic() + _SKETCH_FOR_S
+        self.send(frame=frame_of(grid), sketch=Clock.monotonic() < self._sketch_until, **update)
+
     def redraw(self, snapshot: Snapshot) -> float:
         start_s = Clock.thread_cpu()
         wait_s = self._redraw(snapshot)
@@ -108,13 +115,8 @@ class NotebookOutput(Output):
     def _redraw(self, snapshot: Snapshot) -> float:
         recording = snapshot.recording
         idle = idle_cores(recording, latest(recording, "system_cpu_pct"))
-        if idle < _BOKEH_FROM_IDLE_CORES:
-            self._sketch_until = Clock.monotonic() + _SKETCH_FOR_S
-        self.send(
-            head=str(html.render("head", card=live_card(snapshot))),
-            frame=frame_of(self._timeline.update(snapshot)),
-            sketch=Clock.monotonic() < self._sketch_until,
-        )
+        head = str(html.render("head", card=live_card(snapshot)))
+        self.send_chart(self._timeline.update(snapshot), idle, head=head)
         if idle < BUSY_BELOW_IDLE_CORES:
             # The longer the run, the less one more second changes the chart.
             return max(recording.wall_s, _BUSY_MIN_REDRAW_S)

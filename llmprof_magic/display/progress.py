@@ -24,7 +24,6 @@ from llmprof_magic.display.output import (
 from llmprof_magic.display.page import notebook_shell
 from llmprof_magic.render.backends import html
 from llmprof_magic.render.charts.folding import split
-from llmprof_magic.render.charts.frames import frame_of
 from llmprof_magic.render.charts.timeline import timeline_of
 from llmprof_magic.render.spec.report import Report
 
@@ -136,11 +135,8 @@ class _ChartProgress(Progress):
         self._next_draw_at = Clock.monotonic() + _DRAW_EVERY_S
         output.show_view("a benchmark", patience_s=_PATIENCE_S)
 
-    def _send(self, **update: object) -> None:
-        uninterrupted(lambda: self._chart.send(**update))  # Sending may make a new widget.
-
     def update(self, update: Update) -> None:
-        self._send(head=update.html())
+        uninterrupted(lambda: self._chart.send(head=update.html()))  # It may make a new widget.
 
     def follow(self, snapshot: Callable[[], Snapshot], update: Update) -> float:
         if snapshot != self._followed:
@@ -152,9 +148,9 @@ class _ChartProgress(Progress):
         if Clock.monotonic() < self._next_draw_at:
             return
         load_pct = Series.of(recording, "system_cpu_pct").mean(recording.wall_s)
-        if idle_cores(recording, load_pct) >= BUSY_BELOW_IDLE_CORES:
+        if (idle := idle_cores(recording, load_pct)) >= BUSY_BELOW_IDLE_CORES:
             leading, _ = split(timeline_of(recording, LIVE_POINTS))
-            self._send(frame=frame_of(leading))
+            uninterrupted(lambda: self._chart.send_chart(leading, idle))
             self._next_draw_at = Clock.monotonic() + _DRAW_EVERY_S
 
 

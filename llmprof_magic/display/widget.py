@@ -50,7 +50,8 @@ class Link(anywidget.AnyWidget):
 
     def deliver_runtime(self, page: Page) -> None:
         page.was_sent_runtime = True
-        self.send({"runtime": runtime() | {"keep": page.is_jupyter}})
+        # A page that has only restored our resident has not yet shown that it is Jupyter's.
+        self.send({"runtime": runtime() | {"keep": page.is_jupyter or self.resident}})
 
     def _answer(self, _: object, message: dict[str, Any], *__: object) -> None:
         page = current_page()

@@ -17,7 +17,7 @@ PANEL_FILE = Path(__file__).parents[1] / "templates/panel.json"
 
 
 def pack(value: Any) -> str:
-    """Return JSON, gzipped and in base64, as `unpack` in js/loader.js reads it."""
+    """Return JSON, gzipped and in base64, as js/unpack.js reads it."""
     text = json.dumps(value, separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 

@@ -21,7 +21,7 @@ export class Chart extends HTMLElement {
   /** @type {Sketch | undefined} */
   #sketch;
   #mayBeSketched = false;
-  #wasPointedAt = false;
+  #isPointedAt = false;
   /** The stretch of time that the reader has zoomed in on. */
   #view;
   #visible = false;
@@ -47,8 +47,11 @@ export class Chart extends HTMLElement {
       reset: () => this.#zoomCard(undefined),
     });
     this.addEventListener("pointermove", () => {
-      this.#wasPointedAt = true;
+      this.#isPointedAt = true;
       if (this.#sketch) this.#draw();
+    });
+    this.addEventListener("pointerleave", ({ buttons }) => {
+      this.#isPointedAt = buttons > 0; // A drag may go past the edge.
     });
   }
 
@@ -77,7 +80,7 @@ export class Chart extends HTMLElement {
     return this.dataset.frame;
   }
 
-  /** With `sketch`, Bokeh draws the frame only if the reader has pointed at the chart. */
+  /** With `sketch`, Bokeh draws the frame only while the chart is pointed at or zoomed. */
   show(frame, { sketch = false } = {}) {
     this.#frame = frame;
     this.#mayBeSketched = sketch;
@@ -85,7 +88,7 @@ export class Chart extends HTMLElement {
   }
 
   get #wantsSketch() {
-    return this.#mayBeSketched && !this.#wasPointedAt;
+    return this.#mayBeSketched && !this.#isPointedAt && !this.#view;
   }
 
   get #isOutOfDate() {
