@@ -166,8 +166,8 @@ _COLUMN_TITLES = {
     "ram_end_bytes": "RAM afterwards",
     "torch_end_bytes": "In torch afterwards",
     # What holds memory.
-    "size_bytes": "Size",
-    "frees_bytes": "Would free",
+    "size_bytes": "Reaches",
+    "frees_bytes": "Frees",
     "how": "Code that frees it",
     # The environment.
     "cpu": "Processor",

@@ -14,7 +14,7 @@ from llmprof_magic.options import SamplingOptions
 from llmprof_magic.render.spec.plots import GREEN, GREY
 from llmprof_magic.render.spec.report import Card, Cell, Table
 
-_ABOUT_WATTS = "`--cpu-watts`, with its watts at full load, draws an estimate."
+_ABOUT_WATTS = "For an estimate, give the processor's watts at full load to `--cpu-watts`."
 _INDENT = "  "  # Of a GPU's sensors, under the GPU.
 _ABOUT_VERIFYING = "To check these readings against independent ones, run `{} --verify`."
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from support.models import delayed, profiled, prompts, tiny
+from support.programs import profile_of_code
 from support.recordings import (
     generating_profile,
     loaded_recording,
@@ -15,8 +16,9 @@ from support.recordings import (
     noisy_recording,
     with_tokens,
 )
+from support.tools import ROOT
 
-from llmprof_magic import Profile, Profiler, compare, span
+from llmprof_magic import Profile, Profiler, compare, load, span
 from llmprof_magic.analysis.deep.layers import LAYER_KEYS, OPERATOR_KEYS
 from llmprof_magic.analysis.functions.tree import FUNCTION_KEYS
 from llmprof_magic.analysis.run.lines import LINE_KEYS
@@ -116,6 +118,33 @@ def test_the_leading_sentence_divides_the_time_or_names_the_longest_span():
     )
 
 
+@pytest.mark.usefixtures("sampling_clock")
+@pytest.mark.parametrize(
+    ("pause_s", "start"),
+    [(0, "75% of the time went to writing tokens (decode)"), (3, "`pause` took the most time")],
+)
+def test_functions_lead_only_if_more_than_the_model_took_time(pause_s, start):
+    model = delayed(tiny(), 0.2, 0.2)
+
+    def ask():
+        model.generate(**prompts(4), max_new_tokens=4, min_new_tokens=4)
+
+    def ask_again():
+        ask()
+
+    def pause():
+        time.sleep(pause_s)
+
+    profile = profile_of_code("ask()\npause()\nagain()", ask=ask, pause=pause, again=ask_again)
+    assert report_of(profile).card().headline.startswith(start)
+
+
+@pytest.mark.parametrize("name", ["gpu-profile", "server-profile", "comparison"])
+def test_a_result_of_the_first_release_has_a_card(name):
+    data, _ = bundle_of(report_of(load(ROOT / f"tests/released/version-1/{name}.json")))
+    assert ("llmprof-headline" in data["text/html"], "<img" in data["text/html"]) == (True, True)
+
+
 def test_a_crash_that_kept_no_readings_shows_no_figures():
     card = report_of(Profile(Recording("early", "", "crashed", 0.0))).card()
     assert (card.state, card.tiles, card.headline, card.folds) == ("crashed", [], "", [])
@@ -139,6 +168,9 @@ def test_an_estimate_of_power_gives_joules_per_token_and_says_where_the_watts_co
     # A call takes 5 s of one core in two, which is 100 J, and writes 10 tokens.
     (tile,) = [tile for tile in card.tiles if "energy" in tile.title]
     assert tile[:2] == ("CPU energy per token (estimate)", "≈ 10.0 J")
+    (phases,) = [fold.table for fold in card.folds if fold.title == "Phases"]
+    column = [cell.text for cell in phases.rows[0]].index("CPU energy (estimate)")
+    assert [row[column].text for row in phases.rows[1:]] == ["≈ 40.0 J", "≈ 160 J"]
     assert re.search("40 W .*`--cpu-watts`.*TDP", " ".join(card.notes_below))
 
 
@@ -156,6 +188,14 @@ def test_only_our_own_backticks_mark_code(sentence, code):
     assert [html.unescape(each) for each in re.findall("<code[^>]*>(.*?)</code>", page)] == code
     assert page.count("`") == sentence.count("`") - 2 * len(code)
     assert "<img" not in page
+
+
+def test_a_backtick_in_a_rows_label_does_not_open_code_in_its_advice():
+    recording = on_the_cpu()
+    recording.label = "a `b` c"
+    recording.ram_limit_bytes = recording.counters.ram_peak_bytes
+    findings = report_of(compare(Profile(recording), Profile(on_the_cpu()))).card().findings
+    assert "“a `b` c”: RAM peaked" in pages.card(Card("run", findings=findings), PlotGrid([]))
 
 
 def test_no_two_metrics_share_a_name():

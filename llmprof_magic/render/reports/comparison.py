@@ -210,7 +210,7 @@ class ComparisonReport:
         shown = [each for code, each in first.items() if code not in skipped][:MAX_FINDINGS]
         shortened = without_repeats(finding for _, finding in shown)
         return [
-            f"{label}: {finding.message}"
+            f"“{label}”: {finding.message}"
             for (label, _), finding in zip(shown, shortened, strict=True)
         ]
 

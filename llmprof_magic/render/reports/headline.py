@@ -30,6 +30,7 @@ _PHASES = {
 }
 _WAITING = "waiting for the first token"
 _NOTABLE_SHARE = 0.05
+_NEARLY_ALL = 0.85
 _IDLE_BELOW_PCT = 5
 
 
@@ -39,9 +40,12 @@ def headline_of(analysis: Analysis, functions: Functions, found: Sequence[Findin
     advice = found[0].message if found else ""
     if found and (recording.out_of_memory or found[0].code in _URGENT):
         return advice
+    steps = largest_steps(analysis, functions)
+    if steps and _is_only_the_models_work(analysis):
+        steps = _about_the_model(analysis)  # Its phases say more than the names of its functions.
     return (
         who_worked(recording)
-        or largest_steps(analysis, functions)
+        or steps
         or advice
         or load_in_words(analysis)
         or _about_the_model(analysis)
@@ -60,9 +64,12 @@ def load_in_words(analysis: Analysis) -> str:
     )
 
 
-def _about_the_model(analysis: Analysis) -> str:
-    """Say how the time divides among the phases. A benchmark's loading is outside its runs."""
-    wall_s = analysis.recording.wall_s
+def _is_only_the_models_work(analysis: Analysis) -> bool:
+    return sum(_seconds_by_phase(analysis).values()) > _NEARLY_ALL * analysis.recording.wall_s
+
+
+def _seconds_by_phase(analysis: Analysis) -> dict[str, float]:
+    """Return each phase's time, by its description. A benchmark's loading is outside its runs."""
     names = _PHASES
     if any(call.origin != "process" for call in analysis.recording.calls):
         names = names | {"prefill": _WAITING}  # That includes a server's queue, and the network.
@@ -73,6 +80,13 @@ def _about_the_model(analysis: Analysis) -> str:
     }
     if not parts.keys() - {_PHASES["load"]} and (busy_s := covered_s(analysis.tokens.busy)):
         parts["running the model"] = busy_s
+    return parts
+
+
+def _about_the_model(analysis: Analysis) -> str:
+    """Say how the time divides among the phases."""
+    wall_s = analysis.recording.wall_s
+    parts = _seconds_by_phase(analysis)
     if not parts or not wall_s:
         return ""
     rest_s = wall_s - sum(parts.values())

@@ -60,7 +60,7 @@ class HistoryReport:
             for number, row in list(enumerate(rows))[-_MAX_ROWS:]
         ]
         slower = [
-            f"Run {number}, {printable(row['label'], 60)}, took {show('_s', row['wall_s'])}: "
+            f"Run {number}, “{printable(row['label'], 60)}”, took {show('_s', row['wall_s'])}: "
             f"{slowdown_in_words(row['slowdown'])}."
             for number, row in enumerate(rows)
             if row["slowdown"]

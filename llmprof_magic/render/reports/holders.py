@@ -10,6 +10,7 @@ from markupsafe import Markup
 from llmprof_magic.analysis import tables
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.holders import DeviceMemory, Holder, Holdings
+from llmprof_magic.data.metrics import title_of
 from llmprof_magic.data.units import MIB, printable, show
 from llmprof_magic.errors import FileError
 from llmprof_magic.render.backends import html
@@ -44,14 +45,12 @@ class HoldersReport:
             )
         if not holders:
             notes.append("No name holds a large object.")
-        header = ["Holder", "Kind", "Device", "Reaches", "Frees"]
+        *header, how = map(title_of, _COLUMNS)
         return Card(
             title="What holds the memory",
             kind="holders",
             memory=MemoryChart("", [_bar(device) for device in self._holdings.devices]),
-            table_below=Table.of(
-                [*header, Cell("Code that frees it", is_code=True)], map(_cells, shown), words=3
-            ),
+            table_below=Table.of([*header, Cell(how, is_code=True)], map(_cells, shown), words=3),
             notes_below=notes,
         )
 

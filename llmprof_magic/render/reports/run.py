@@ -240,8 +240,8 @@ def _interval_fold(analysis: Analysis) -> Fold:
     """Return a row for each phase and for each name of a span. The user's own spans are shown."""
 
     def cell(row: Mapping[str, Any], key: str) -> str:
-        rough = key.endswith("_j") and bool(row[key]) and energy_is_rough(row)
-        return marked_if_rough(key, row[key], rough)
+        is_rough = key == "cpu_energy_estimate_j" or (key.endswith("_j") and energy_is_rough(row))
+        return marked_if_rough(key, row[key], is_rough and bool(row[key]))
 
     by_name: dict[str, list[Interval]] = {}
     for span in analysis.recording.spans:
