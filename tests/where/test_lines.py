@@ -9,12 +9,14 @@ import time
 
 import numpy as np
 import pytest
+from support.charts import until
 from support.models import delayed, prompts, tiny
 from support.programs import by_line, profile_of_code
 from support.recordings import assert_same
 
 from llmprof_magic import Profiler, load, stream
 from llmprof_magic.collect.program.listing import listing_of
+from llmprof_magic.collect.tracers.code import CodeTracer
 
 MIB = 2**20
 
@@ -26,6 +28,19 @@ def holding(mib, seconds=0):
         block[offset] = 1
     time.sleep(seconds)
     return block
+
+
+def test_a_sample_that_falls_in_a_marker_leaves_the_lines_exact(monkeypatch):
+    """On a busy machine, the profiled thread may lose its core before it has posted a marker."""
+    on_marker = CodeTracer._on_marker
+
+    def after_a_whole_sample(tracer, line):
+        for _ in range(2 if line == 2 else 0):  # The first may have begun before the marker.
+            until(lambda latest=tracer._sampler._sampled_at: tracer._sampler._sampled_at > latest)
+        on_marker(tracer, line)
+
+    monkeypatch.setattr(CodeTracer, "_on_marker", after_a_whole_sample)
+    assert by_line(profile_of_code("a = 1\nb = 2"), "exact") == {1: True, 2: True}
 
 
 @pytest.mark.usefixtures("fake_clock")

@@ -45,6 +45,8 @@ class Program:
         self.loops = {node.lineno for node in nodes if isinstance(node, _LOOPS)}
         self.sampled = set(self._after) if has_functions else self.loops
         """The marked statements inside which other statements may run."""
+        self._last_lines: dict[int, int] = {}
+        """The last line of each marked statement."""
         self.marked = self._with_markers(statements)
         self._listeners: list[Callable[[int], None]] = []
         self.statement = NO_LINE
@@ -100,6 +102,8 @@ class Program:
         return marked
 
     def _marker(self, node: ast.stmt) -> ast.stmt:
+        last = max(node.end_lineno or node.lineno, self._last_lines.get(node.lineno, NO_LINE))
+        self._last_lines[node.lineno] = last
         choice = ast.Call(_reference_to(__name__, "choose_marker"), [], [])
         identity: Any = (self._number, node.lineno)
         marker = ast.Expr(ast.Call(choice, [ast.Constant(identity)], []))
@@ -152,6 +156,13 @@ class Program:
             return statement
         return self._owners.get((frame or top).f_lineno, statement)
 
+    def can_be_at(self, line: int, statement: int, *, in_a_call: bool) -> bool:
+        """Return whether the top-level code can be at a line while a marked statement runs."""
+        if line not in self._last_lines:
+            return statement < line <= self._last_lines[statement]
+        # After an exception, a `with` statement calls `__exit__` without passing its marker.
+        return line == statement or (in_a_call and line < statement <= self._last_lines[line])
+
     def implied_by(self, line: int) -> Iterator[int]:
         """Yield the statements that must have run if this one has, nearest first."""
         while line := self._after.get(line, NO_LINE):
@@ -168,6 +179,10 @@ class Program:
     @property
     def typed_listing(self) -> list[SourceLine]:
         """The listing with its strings. It must not go into a recording, as those are saved."""
+        return [] if self._text is None else self._typed_listing
+
+    @cached_property
+    def _typed_listing(self) -> list[SourceLine]:
         return self._listed(with_strings=True)
 
     def _listed(self, *, with_strings: bool) -> list[SourceLine]:

@@ -208,6 +208,8 @@ class CodeTracer(Collector):
         if is_stale or (statement != self._statement and not self._is_limited):
             return
         statement = self._statement
+        if self._was_at_a_marker([*activities, *(each for each, _ in shares)]):
+            return
         if self._program and not (statement or self._is_limited):
             activities, shares = [], []  # It is between two repeats.
         elif statement and not activities:
@@ -232,6 +234,20 @@ class CodeTracer(Collector):
         is_working = any(each.working != 0 for each in activities)
         sighting = Sighting(path, statement, view.instruction, held)
         self._ledger.see(sighting, reading, marked=is_marked, working=is_working)
+
+    def _was_at_a_marker(self, activities: list[Activity]) -> bool:
+        """Return whether a sample saw the statement before or after the one that it came in.
+
+        A marker's record and a stack's copy are made on two threads, so either may be delayed.
+        """
+        program, statement = self._program, self._statement
+        if not (program and statement) or program.skipped_markers:
+            return False
+        return not all(
+            program.can_be_at(path[0].statement, statement, in_a_call=len(path) > 1)
+            for path, _ in activities
+            if path and path[0].statement
+        )
 
     def _hold_ended(self, due: float, stack: Stack, reading: Reading) -> None:
         if path := self.context.tree.path_of(holder_among(stack)):
