@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from llmprof_magic.api.comparison import Comparison
@@ -94,28 +95,41 @@ def load(path: str | os.PathLike[str]) -> Any:
     return _result_of(storage.read(users_path(path)))
 
 
+def _end_of(profile: Profile) -> float:
+    recording = recording_of(profile)
+    start = datetime.fromisoformat(recording.started_at).timestamp() if recording.started_at else 0
+    return start + recording.wall_s
+
+
 class Recovered(list[Profile], Displayed):
     """A list of profiles, oldest first. It is shown newest first, as an index and dated cards."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
+    def _newest_first(self) -> list[tuple[int, Profile]]:
+        """Go by their ends, since a long run may outlast one that another kernel began later."""
+        return sorted(enumerate(self), key=lambda pair: _end_of(pair[1]))[::-1]
+
     def _reports(self) -> list[RunReport]:
-        kept = [each for each in reversed(self) if recovery.has_readings(recording_of(each))]
+        profiles = (profile for _, profile in self._newest_first())
+        kept = [each for each in profiles if recovery.has_readings(recording_of(each))]
         return [RunReport(profile._analysis, dated=True) for profile in kept[:_MAX_CARDS]]
 
     def _lines(self) -> list[str]:
         if not self:
             return ["There is nothing to recover: no journal of a run that died was found."]
         lines = []
-        for number, profile in reversed([*enumerate(self)][-_MAX_LINES:]):
+        listed = self._newest_first()[:_MAX_LINES]
+        for number, profile in listed:
             recording = recording_of(profile)
             line = f"[{number}] {started(recording)}  {printable(profile.label, 120)}: "
             line += profile.status
             if not recovery.has_readings(recording):
                 line += ". Nothing was kept of it, as it ended before any reading was saved."
             lines.append(line)
-        if self._reports() and not recovery.has_readings(recording_of(self[-1])):
+        _, newest = listed[0]
+        if self._reports() and not recovery.has_readings(recording_of(newest)):
             lines.append("What follows was measured in earlier runs.")
         return lines
 
@@ -133,6 +147,6 @@ class Recovered(list[Profile], Displayed):
 def recover() -> list[Profile]:
     """Return the profiles of runs whose process died in the last week.
 
-    They are shown newest first. As in `history()`, the list itself ends with the newest.
+    The one that ended last is shown first. The list itself is in the order in which they began.
     """
     return Recovered(Profile(each) for path in recovery.orphans() for each in recovery.read(path))

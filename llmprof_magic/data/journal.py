@@ -21,11 +21,13 @@ import platformdirs
 
 from llmprof_magic.core import faults
 from llmprof_magic.core.clock import Clock
+from llmprof_magic.core.threads import start_thread
 from llmprof_magic.core.undo import Changes
 from llmprof_magic.data import storage
 from llmprof_magic.data.open_calls import OpenCalls
 from llmprof_magic.data.recording import Snapshot
 
+_FIRST_LINE_TIMEOUT_S = 2.0  # A network disk may hang. After this, the run starts without it.
 _FIRST_READINGS_S = 1.0
 WRITE_EVERY_S = 1.75  # So that a crash loses at most 2 s.
 NEW = ".journal"
@@ -177,8 +179,14 @@ class Journal(JournalWriter):
         is_first = self.position.get("result") != self._result
         super().add_part(snapshot, warmup=warmup)
         if is_first:
-            with contextlib.suppress(Exception):  # The next write tries again, and reports it.
-                self.write()
+            due = self._due
+            with contextlib.suppress(RuntimeError):  # No thread can be made.
+                start_thread("journal", self._write_first_line).join(_FIRST_LINE_TIMEOUT_S)
+            self._due = due  # That line has no readings, so it does not put off those that do.
+
+    def _write_first_line(self) -> None:
+        with contextlib.suppress(Exception):  # The next write tries again, and reports it.
+            self.write()
 
     def _append(self, line: bytes) -> None:
         if self._file is None:

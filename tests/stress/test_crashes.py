@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -15,6 +16,8 @@ from support.loads import MIB
 from support.tools import clean_environment
 
 from llmprof_magic import Profiler, load, recover
+from llmprof_magic.data import journal as journals
+from llmprof_magic.data.recording import Recording, Snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +135,38 @@ def test_a_run_has_a_journal_from_its_start_until_it_ends(cache):
         raise KeyError
     assert list(cache.iterdir()) == []
     assert "nothing to recover" in repr(recover())
+
+
+def test_a_disk_that_hangs_does_not_hold_up_the_run(cache, monkeypatch):
+    answers, create = threading.Event(), journals.create
+    monkeypatch.setattr(journals, "_FIRST_LINE_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(journals, "create", lambda path: (answers.wait(60), create(path))[1])
+    with Profiler() as profiler:
+        pass
+    assert (profiler.result.status, cache.exists()) == ("ok", False)
+    answers.set()
+    for thread in threading.enumerate():
+        if thread.name == "llmprof-journal":
+            thread.join()
+    assert list(cache.glob("*.journal")) == []
+
+
+def test_of_two_kernels_the_one_that_died_last_is_shown_first(cache):
+    cache.mkdir()
+    for number, (label, start, wall_s) in enumerate(
+        [("long", "10:00", 3600), ("brief", "10:30", 5)]
+    ):
+        recording = Recording(
+            label=label, started_at=f"2025-01-01T{start}:00+00:00", status="ok", wall_s=wall_s
+        )
+        writer = journals.JournalWriter(cache / f"{number}.journal")
+        writer.add_part(lambda recording=recording: Snapshot(recording), warmup=False)
+        writer.write()
+    assert [profile.label for profile in recover()] == ["long", "brief"]
+    assert re.findall(r"^\[(\d)\].*(long|brief)", repr(recover()), re.M) == [
+        ("0", "long"),
+        ("1", "brief"),
+    ]
 
 
 @pytest.mark.slow
