@@ -4,6 +4,7 @@ import inspect
 import os
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -129,6 +130,25 @@ def test_a_decorated_coroutine_or_generator_has_a_span_for_as_long_as_it_runs():
     assert inspect.iscoroutinefunction(fetch)
     assert inspect.isasyncgenfunction(echo)
     assert inspect.isgeneratorfunction(count)
+
+
+def test_a_decorated_async_generator_keeps_no_item_and_is_closed_once_with_its_loop(caplog):
+    closed = []
+
+    @span("batches")
+    async def batches():
+        try:
+            yield threading.Event()
+        finally:
+            await asyncio.sleep(0)
+            closed.append(True)
+
+    async def first_items_are_freed():
+        return [weakref.ref(await anext(each))() is None for each in unfinished]
+
+    unfinished = [batches() for _ in range(20)]  # The loop closes generators in any order.
+    assert asyncio.run(first_items_are_freed()) == closed == [True] * 20
+    assert not caplog.records
 
 
 def run_to_its_end(coroutine):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
+import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, TypeVar, cast
@@ -129,18 +131,34 @@ def _around_async_generator(name: str, function: Function) -> Function:
     async def in_span(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         __tracebackhide__ = True
         with span(name), contextlib.suppress(StopAsyncIteration):
-            async with contextlib.aclosing(function(*args, **kwargs)) as source:
-                step = source.asend(None)
-                while True:
-                    item = await step
-                    try:
-                        step = source.asend((yield item))
-                    except GeneratorExit:
-                        raise
-                    except BaseException as error:
-                        step = source.athrow(error)
+            source = function(*args, **kwargs)
+            step = _first_step(source)
+            while True:
+                items = [await step]  # A variable would keep the item alive during the next step.
+                try:
+                    step = source.asend((yield items.pop()))
+                except GeneratorExit:
+                    await source.aclose()
+                    raise
+                except BaseException as error:
+                    step = source.athrow(error)
 
     return in_span
+
+
+def _first_step(source: Any) -> Any:
+    """Start an async generator unknown to the event loop, so that only its wrapper closes it.
+
+    The loop would close both at once, which is an error. These calls are all C, so no interrupt
+    can come between them.
+    """
+    calls = (
+        functools.partial(sys.set_asyncgen_hooks, firstiter=None, finalizer=id),
+        functools.partial(source.asend, None),
+        functools.partial(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks()),
+    )
+    _, step, _ = map(operator.methodcaller("__call__"), calls)
+    return step
 
 
 def _open_one(innermost: OpenSpan | None) -> OpenSpan | None:
