@@ -58,9 +58,14 @@ class Model:
 
     @property
     def has_checkpoint(self) -> bool:
-        """Whether it generates, and its name is the hub id or the folder that it came from."""
+        """Whether it generates, and loading the hub id or folder of its name would give it again.
+
+        A quantised one may have been made from a checkpoint that is several times as large.
+        """
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
-            return bool(json.loads(self.config or "{}").get("_name_or_path") == self.name)
+            config = json.loads(self.config or "{}")
+            is_quantised = bool(config.get("quantization_config"))
+            return bool(config.get("_name_or_path") == self.name) and not is_quantised
         return False
 
     @property

@@ -256,6 +256,7 @@ def install(shell: Any) -> None:
     shell.input_transformers_post.insert(0, TextRewriter(shell))
     shell.ast_transformers.append(TreeRewriter(shell))
     magics.bind_package()
+    shell.user_ns_hidden[_PACKAGE] = sys.modules[_PACKAGE]  # So that %who does not list it.
     shell.events.register("pre_execute", magics.bind_package)  # For after a %reset.
     if left := len(list(recovery.orphans(unseen_only=True))):
         runs = counted(left, "profiled run")

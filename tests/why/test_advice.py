@@ -60,6 +60,10 @@ def test_findings_are_ranked_by_their_size():
     recording.events["compile"] = [Event("forward", 5, 14, {"recompile": True})]
     recording.events["models"][0].details["weights_bytes"] = MIB
     assert (ranked(recording)[0], ranked(recording)[-1]) == ("compiling", "duplicate_model")
+    # A hundred more runs would leak 3% of the RAM, and the garbage collector took 15% of the time.
+    *earlier, recording.kept = (Kept(5 * MIB, None, 5 * n * MIB) for n in range(1, 6))
+    recording.reruns = [Rerun(1.0, kept) for kept in earlier]
+    assert ranked(recording).index("gc_pause") < ranked(recording).index("memory_leak")
 
 
 @pytest.mark.parametrize(
@@ -81,9 +85,23 @@ def test_the_hint_to_tune_names_the_checkpoint_or_is_left_out(name):
     assert [call.args[0].value for call in calls] == ([] if "`" in name else [name])
 
 
+def test_the_hint_to_tune_is_for_the_runs_own_work_and_warns_of_a_second_copy():
+    def advice(width, **settings):
+        config = json.dumps({"_name_or_path": "org/model", **settings})
+        recording = out_of_memory(Model("org/model", "float16", config=config))
+        (call,) = recording.calls
+        call.rows, call.rows_per_prompt, call.width = 12, 4, width
+        return dict(Profile(recording).findings)["near_memory_limit"]
+
+    assert re.search(r"tune\(.*batch_size=3, .*free this copy first", advice(9))
+    assert ".tune(" not in advice(None)  # Its input was audio.
+    assert ".tune(" not in advice(9, quantization_config={"load_in_4bit": True})
+
+
 def test_load_ext_binds_the_package_again_after_a_reset_but_never_over_a_variable(tmp_path):
     with Kernel(tmp_path) as kernel:
-        kernel.ok(f"llmprof_magic = 'mine'\n{LOAD}")
+        assert "llmprof_magic" not in kernel.ok(f"{LOAD}\n%who").stream()
+        kernel.ok("llmprof_magic = 'mine'\n%reload_ext llmprof_magic")
         assert kernel.value("llmprof_magic") == "mine"
         kernel.ok("%reset -f")
         assert kernel.value("llmprof_magic.history()") == []

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from llmprof_magic import load
 from llmprof_magic.api.profile import recording_of
+from llmprof_magic.collect.system import calibration
 from llmprof_magic.data.model_info import Calibration
 
 
@@ -78,7 +79,8 @@ def test_where_the_model_of_the_work_fails_it_says_so(run, reason):
 
 
 @pytest.mark.model
-def test_a_real_calibration_is_saved_and_never_taken_for_other_hardware(tmp_path):
+def test_a_real_calibration_is_saved_and_never_taken_for_other_hardware(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration, "core_wait_s", lambda: 0.0)  # Or a busy machine's is not kept.
     model, _ = pretrained(DISTILGPT2)
     profile, _ = profiled(model.generate, **prompts(4), min_new_tokens=4, max_new_tokens=4)
     foreign = load(profile.save(tmp_path / "before.json"))
@@ -99,6 +101,18 @@ def test_a_real_calibration_is_saved_and_never_taken_for_other_hardware(tmp_path
     foreign = load(profile.save(tmp_path / "after.json"))
     recording_of(foreign).environment["cpu"] = "Another"
     assert foreign.explain() == explanation
+
+
+def test_a_calibration_that_waited_for_a_core_is_used_once_and_not_kept(monkeypatch):
+    profile, _ = profiled(tiny().generate, **prompts(4), max_new_tokens=3)
+    waits_s = iter([0, 1e6, 1e6, 1e6])
+    monkeypatch.setattr(calibration, "core_wait_s", lambda: next(waits_s))
+    monkeypatch.setattr(calibration, "_undisturbed", {})
+    roof = Calibration("cpu", "float32", 1e9, 1e9, None)
+    monkeypatch.setattr(calibration, "_calibrate", lambda *_: roof)
+    for kept in (None, roof):
+        assert ("may be too low" in repr(profile.explain())) == (kept is None)
+        assert recording_of(profile).calibration == kept
 
 
 def test_the_saved_page_has_the_roofline_once_it_has_been_taken(tmp_path):

@@ -52,15 +52,23 @@ def with_tune_hint(
     recording: Recording, message: str, memory_limit_bytes: int | None = None
 ) -> str:
     """Add the call that tunes the run's model, if another process could load that model."""
-    busiest_first = sorted(recording.calls, key=lambda call: -call.duration_s)
-    for model in (recording.models[call.model] for call in busiest_first[:1]):
-        name = json.dumps(model.name, ensure_ascii=False)
-        is_plain = name.isprintable() and "`" not in name and len(name) <= _LONGEST_NAME
-        if not (is_plain and model.has_checkpoint and (model.dtype or "").isidentifier()):
-            continue
-        call = f'llmprof_magic.tune({name}, dtype="{model.dtype}"'
-        if memory_limit_bytes:
-            call += f", memory_limit_bytes={memory_limit_bytes:_}"
-            return f"{message} `{call})` looks for a set-up that fits."
-        return f"{message} `{call})` tries the remedies that suit this machine."
-    return message
+    call = max(recording.calls, key=lambda call: call.duration_s, default=None)
+    if call is None or (call.rows and not call.width):  # A search sends only text.
+        return message
+    model = recording.models[call.model]
+    name = json.dumps(model.name, ensure_ascii=False)
+    is_plain = name.isprintable() and "`" not in name and len(name) <= _LONGEST_NAME
+    if not (is_plain and model.has_checkpoint and (model.dtype or "").isidentifier()):
+        return message
+    arguments = [name, f'dtype="{model.dtype}"']
+    if (batch_size := (call.rows or 1) // call.rows_per_prompt) > 1:
+        arguments.append(f"batch_size={batch_size}")
+    if memory_limit_bytes:
+        arguments.append(f"memory_limit_bytes={memory_limit_bytes:_}")
+    code = f"`llmprof_magic.tune({', '.join(arguments)})`"
+    if memory_limit_bytes or model.is_split:
+        return (
+            f"{message} {code} looks for a set-up that fits. It loads the model again, so free "
+            "this copy first, and pass it your longest `prompts`."
+        )
+    return f"{message} {code} tries the remedies that suit this machine, on a copy of the model."

@@ -24,11 +24,10 @@ def overloaded(analysis: Analysis) -> Advice | None:
         sign = f"{accounts.timed_out:,} timed out"
     else:
         return None
+    queueing_share = 1 - 1 / max(tokens.growth or 1, 1)  # Of a late request's latency.
     return Advice(
         f"The server is overloaded: {tokens.traffic} were due and {show('_per_s', ended_per_s)} "
         f"ended, and {sign}. These latencies would grow with a longer duration. {LOWER_THE_LOAD} "
         "`llmprof_magic.load_test` finds the highest load that it can serve.",
-        max(
-            1 - 1 / max(tokens.growth or 1, 1), HALF
-        ),  # The share of a late request spent queueing.
+        max(queueing_share, HALF),
     )

@@ -14,6 +14,7 @@ from llmprof_magic.data.recording import Kept, Recording
 from llmprof_magic.data.units import GIB, MIB, counted, listed, printable, show
 
 _MAX_NAMED = 3
+_LEAKING_RUNS = 100  # A leak is ranked by what it would take in this many runs.
 # The least growth that counts in a stretch of runs. The RSS also drifts by itself.
 _LEAK_BYTES = {"torch": 256 * 1024, "ram": 4 * MIB}
 _PLACES = {"torch": "VRAM", "ram": "RAM"}
@@ -109,11 +110,12 @@ def memory_leak(analysis: Analysis) -> Advice | None:
             (reruns, _rise_of_each(reruns, gauge), "runs of this cell"),
         ):
             if _keeps_growing(growth, _LEAK_BYTES[gauge]):
-                each = show("_bytes", statistics.mean(growth[1:]))
+                each_bytes = statistics.mean(growth[1:])
+                each = show("_bytes", each_bytes)
                 return Advice(
                     f"{place} grew by about {each} with each of {len(runs):,} {what}, and had not "
                     f"stopped. Something keeps a part of every run, such as a list. {FIND_HOLDER}",
-                    HALF,  # However slow it is, it ends with the memory full.
+                    min(_share_of_limit(analysis, _LEAKING_RUNS * each_bytes), HALF),
                 )
     return None
 

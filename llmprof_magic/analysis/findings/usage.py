@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmprof_magic.analysis.findings.advice import (
-    HALF,
     LITTLE,
+    MOST,
     SOME,
     WARM_UP,
     Advice,
@@ -38,13 +38,13 @@ def no_kv_cache(analysis: Analysis) -> Advice | None:
             return Advice(
                 f"With no KV cache, {counted(steps, 'decoding step')} each read the whole sequence "
                 "again. Try passing `use_cache=True` to generate.",
-                HALF * share_of_run(analysis, decoding_s),
+                MOST * share_of_run(analysis, decoding_s),
             )
     elif (steps := max(map(_growing_steps, recording.passes), default=0)) >= 6:
         return Advice(
             f"{steps} forward passes in a row each read one token more than the last. Try passing "
             "each pass's KV cache to the next, with only the new token as input.",
-            HALF * share_in_models(analysis),
+            MOST * share_in_models(analysis),
         )
     return None
 
@@ -102,7 +102,8 @@ def grad_enabled(analysis: Analysis) -> Advice | None:
     return Advice(
         f"{count:,} of {total:,.0f} forward passes kept their activations for gradients, with the "
         "model in eval mode. Try torch's inference mode around the calls, or turn gradients off "
-        "for all later code with `import torch; torch.set_grad_enabled(False)`.",
+        "with `import torch; torch.set_grad_enabled(False)`. No later code can then train, until "
+        "you call that with `True`.",
         SOME * share_in_models(analysis) * count / total,
     )
 

@@ -83,7 +83,8 @@ def gc_pause(analysis: Analysis) -> Advice | None:
             return Advice(
                 f"Python's garbage collector stopped the {what} for {show('_s', paused_s)} of "
                 f"{show('_s', whole_s)}, in {counted(len(counted_pauses), 'pause')}. Try "
-                "`import gc; gc.collect(); gc.freeze()` once the model is loaded.",
+                "`import gc; gc.collect(); gc.freeze()` once the model is loaded. Before you "
+                "delete that model, run `import gc; gc.unfreeze()`, or it may never be freed.",
                 share_of_run(analysis, paused_s),
             )
     return None

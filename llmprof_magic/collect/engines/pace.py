@@ -52,9 +52,8 @@ def pace_of(
     if statistics.median_high(gaps_s) < _BURST_S or sum(gaps_s) < _BURST_S * len(gaps_s):
         pace = pace._replace(bundled=True)
         together = next((n for n, gap_s in enumerate(gaps_s) if gap_s >= _BURST_S), len(gaps_s))
-        known = sum(gaps_s) >= _BURST_S * len(gaps_s) and together < _LARGEST_FIRST_BURST * len(
-            gaps_s
-        )
+        has_later_bursts = together < _LARGEST_FIRST_BURST * len(gaps_s)
+        known = has_later_bursts and sum(gaps_s) >= _BURST_S * len(gaps_s)
         return pace._replace(first_tokens=pace.step_lengths[together] if known else None)
     return pace
 
