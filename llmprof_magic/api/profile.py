@@ -96,10 +96,8 @@ class Profile(Result):
 
     def _shown_report(self) -> RunReport:
         recording = self._advised.recording
-        # With --no-text the recording has no code, and none is shown.
-        if recording.source and (typed := list(self._typed_source)) and typed != recording.source:
-            return RunReport(Analysis(replace(recording, source=typed)))
-        return self._report()
+        typed = with_typed_source(recording, self._typed_source)
+        return self._report() if typed is recording else RunReport(Analysis(typed))
 
     @property
     def label(self) -> str:
@@ -257,6 +255,14 @@ class Profile(Result):
     def plot(self) -> Column:
         """Return the chart as a Bokeh layout, with one figure per panel."""
         return drawing.bokeh_layout(self._report().plots(_PLOT_POINTS))
+
+
+def with_typed_source(recording: Recording, source: Sequence[SourceLine]) -> Recording:
+    """Return a recording whose code has its strings. It may be shown, but never saved."""
+    # With --no-text the recording has no code, and none is shown.
+    if recording.source and source and list(source) != recording.source:
+        return replace(recording, source=list(source))
+    return recording
 
 
 def show_as_typed(profile: Profile, source: Sequence[SourceLine]) -> None:

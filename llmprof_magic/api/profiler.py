@@ -7,14 +7,14 @@ from typing import Any
 
 from llmprof_magic.api.comparison import report_of
 from llmprof_magic.api.history import remember
-from llmprof_magic.api.profile import Profile, recording_of
+from llmprof_magic.api.profile import Profile, recording_of, with_typed_source
 from llmprof_magic.collect.program import Program
 from llmprof_magic.collect.restarts import close_journal
 from llmprof_magic.collect.session import Session
 from llmprof_magic.core import faults
 from llmprof_magic.core.interrupts import watched_exit
 from llmprof_magic.data.journal import Journal
-from llmprof_magic.data.recording import Recording
+from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.display.output import FIRST_REDRAW_S, Output, current_output
 from llmprof_magic.errors import LLMProfError
 from llmprof_magic.options import SamplingOptions, takes
@@ -69,7 +69,7 @@ class Profiler:
                 with session.guard("The live chart"):
                     live.open(session.snapshot())
                     session.run_periodically(
-                        "live", FIRST_REDRAW_S, lambda: live.redraw(session.snapshot())
+                        "live", FIRST_REDRAW_S, lambda: live.redraw(self._to_show(session))
                     )
 
         def finish(recording: Recording) -> None:
@@ -100,6 +100,11 @@ class Profiler:
             on_cancel=cancel,
         )
         return self._session
+
+    def _to_show(self, session: Session) -> Snapshot:
+        recording, unfinished = session.snapshot()
+        source = self._program.typed_listing if self._program else ()
+        return Snapshot(with_typed_source(recording, source), unfinished)
 
     def _new_output(self) -> Output | None:
         return current_output(live=True) if self._live and not self._is_in_marimo else None

@@ -55,7 +55,7 @@ def test_plain_kernels_and_tensors_go_to_the_function_that_made_them(gpus):
     assert 320 * MIB <= sizes["build"] <= 400 * MIB
     assert not sizes["fetch"] > 0
     assert not sizes["rest"] > 0
-    assert "build took the most time" in repr(profile)
+    assert "`build` took the most time" in repr(profile)
     assert "of VRAM" in repr(profile)
     assert gpus.contexts() == [last_device().index]
 

@@ -14,7 +14,7 @@ def test_a_chain_names_the_retrieval_on_its_pool_and_has_a_row_for_each_model(ca
     pipelines = library("support.pipelines")
     chain = pipelines.retrieval_chain(200)
     profile = profile_of_code(call, chain=chain, run=library("asyncio").run)
-    assert "retrieve took the most time" in repr(profile)
+    assert "`retrieve` took the most time" in repr(profile)
     embedder, generator = profile.models.to_dict("records")
     assert (embedder["model"], embedder["requests"]) == (pipelines.MINILM, 0)
     assert generator["output_tokens"] == pipelines.NEW_TOKENS

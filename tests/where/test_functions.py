@@ -93,8 +93,8 @@ def test_one_line_has_a_tree_whose_times_and_tokens_include_the_callees(pipeline
 
 @on_linux
 def test_the_card_names_the_step_that_took_the_time_and_the_one_that_took_the_memory(pipeline):
-    assert "retrieve took the most time" in repr(pipeline)
-    assert "build_index took the most memory" in repr(pipeline)
+    assert "`retrieve` took the most time" in repr(pipeline)
+    assert "`build_index` took the most memory" in repr(pipeline)
     assert by_function(pipeline, "ram_increase_bytes")["build_index"] / MIB == pytest.approx(
         200, abs=25
     )
@@ -117,7 +117,7 @@ def test_the_band_names_the_function_and_leaves_no_gap(pipeline):
 def test_advice_on_decoding_says_first_that_retrieval_took_the_time(pipeline, monkeypatch):
     monkeypatch.undo()  # The roof is measured on the real clock.
     verdict = pipeline.explain().verdict
-    assert "retrieve took the most time" in verdict
+    assert "`retrieve` took the most time" in verdict
     assert "Generating took only 30% of this run." in verdict
     assert "tune(" not in verdict
 
@@ -219,7 +219,7 @@ def test_a_librarys_step_that_leads_the_card_is_in_its_listing_under_its_package
         nap(0.12)
 
     card = repr(profile_of_code("fetch()", fetch=fetch))
-    assert "subprocess.run took the most time" in card
+    assert "`subprocess.run` took the most time" in card
     assert re.search(r"\n +subprocess\.run +≈", card)
 
 
@@ -350,7 +350,7 @@ def test_in_a_kernel_it_goes_through_an_earlier_cell_and_a_top_level_await(kerne
         "async def answer():\n    await asyncio.gather(fetch(), fetch())\n    parse()"
     )
     (card,) = kernel.ok("%%llmprof run --no-live\nawait answer()").cards
-    assert "fetch took the most time" in card["text/html"]
+    assert "fetch</code> took the most time" in card["text/html"]
     rows = kernel.value(
         "run.functions.query('share_pct > 10')[['function', 'file']].values.tolist()"
     )

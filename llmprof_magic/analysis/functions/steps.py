@@ -61,6 +61,10 @@ def _generating_share(analysis: Analysis) -> float:
     return covered_s(analysis.tokens.busy) / (analysis.recording.wall_s or 1.0)
 
 
+def _name(branch: Branch) -> str:
+    return f"`{branch.function.short_name}`"
+
+
 def _seconds(branch: Branch) -> float:
     return float(branch.row["duration_s"])
 
@@ -107,14 +111,14 @@ def _about_time(pipeline: Branch, steps: list[Branch], elsewhere_s: float) -> st
             return ""  # The listing shows which line it was.
         share_pct = pipeline.row["share_pct"] * pipeline.self_s / _seconds(pipeline)
         time = f"{show('_s', pipeline.self_s)} ({share_pct:.0f}%)"
-        return f"The code of {pipeline.function.short_name} itself took the most time: {time}."
+        return f"The code of {_name(pipeline)} itself took the most time: {time}."
     time = f"{show('_s', _seconds(step))} ({step.row['share_pct']:.0f}%)"
     inner = _mostly_in(step, "duration_s")
     is_on_gpu = inner.function.kind == "model" or step.row["torch_increase_bytes"]
     idle_s = (step.row["waiting_s"] or 0) - max(elsewhere_s, 0)
     how = " waiting" * (not is_on_gpu and idle_s > _MOST * _seconds(step))
-    how += f" in {inner.function.short_name}" * (inner is not step)
-    return f"{step.function.short_name} took the most time: {time}{how and ', mostly' + how}."
+    how += f" in {_name(inner)}" * (inner is not step)
+    return f"{_name(step)} took the most time: {time}{how and ', mostly' + how}."
 
 
 def _about_memory(pipeline: Branch, steps: list[Branch]) -> str:
@@ -126,8 +130,8 @@ def _about_memory(pipeline: Branch, steps: list[Branch]) -> str:
         if size >= max(NOTABLE_BYTES, unowned):
             inner = _mostly_in(step, key)
             is_worth_naming = inner is not step and inner.function.kind == "user"
-            where = f", mostly in {inner.function.short_name}" * is_worth_naming
+            where = f", mostly in {_name(inner)}" * is_worth_naming
             is_longest = step is max(steps, key=_seconds) and _seconds(step) >= pipeline.self_s
-            subject = "It also" if is_longest else step.function.short_name
+            subject = "It also" if is_longest else _name(step)
             return f"{subject} took the most memory: {show(key, size)} of {kind}{where}."
     return ""

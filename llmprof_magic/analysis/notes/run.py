@@ -49,7 +49,9 @@ def missing_sensors(recording: Recording) -> list[Note]:
                 title = "CPU power sensor"
                 reason += ", so the dashed line is an estimate"
             elif quantity == "cpu_power":
-                reason += "; `--cpu-watts`, with its watts at full load, draws an estimate"
+                reason += (
+                    ". For an estimate, give the processor's watts at full load to `--cpu-watts`"
+                )
             by_reason.setdefault(reason, []).append(title)
     return [
         Note("sensor_missing", f"No {listed(titles, 'or')}: {reason}.")
