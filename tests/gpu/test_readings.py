@@ -18,7 +18,7 @@ def test_every_quantity_comes_out_as_planted(sim):
     sim.process(os.getpid(), 3 * GIB)
     sim.process(os.getppid(), GIB)
     with Profiler() as profiler:
-        time.sleep(2)
+        time.sleep(20)  # Long enough that the counter's step is under 1% of the energy.
     result = profiler.result
     summary, (card,) = result.summary, result.gpus.to_dict("records")
     assert (summary["vram_peak_bytes"], summary["vram_peak_pct"]) == (4 * GIB, 25)

@@ -13,9 +13,10 @@ import pytest
 from support.charts import until
 from support.kernel import Kernel
 from support.loads import MIB
+from support.recordings import noisy_recording, with_tokens
 from support.tools import clean_environment
 
-from llmprof_magic import Profiler, load, recover
+from llmprof_magic import Profile, Profiler, load, recover
 from llmprof_magic.data import journal as journals
 from llmprof_magic.data.recording import Recording, Snapshot
 
@@ -149,6 +150,19 @@ def test_a_disk_that_hangs_does_not_hold_up_the_run(cache, monkeypatch):
         if thread.name == "llmprof-journal":
             thread.join()
     assert list(cache.glob("*.journal")) == []
+
+
+def test_a_later_line_repeats_no_sample_or_request(cache):
+    cache.mkdir()
+    recording = with_tokens(noisy_recording(gpus=0), calls=2, tokens=4)
+    writer = journals.JournalWriter(cache / "0.journal")
+    writer.add_part(lambda: Snapshot(recording), warmup=False)
+    writer.write()
+    writer.write()
+    first, second = writer.path.read_bytes().splitlines()
+    assert len(second) < len(first) / 2
+    (profile,) = recover()
+    assert (len(profile.samples), len(profile.requests)) == (len(Profile(recording).samples), 2)
 
 
 def test_of_two_kernels_the_one_that_died_last_is_shown_first(cache):

@@ -15,6 +15,7 @@ from support.models import (
 )
 
 from llmprof_magic import Profiler
+from llmprof_magic.api.profile import recording_of
 
 WAYS = {
     "greedy": lambda: {},
@@ -28,7 +29,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_five_tokens_in_and_four_out(way, kind):
     options = {"assistant_model": tiny(kind, 1)} if way == "speculative" else WAYS[way]()
-    profile, _ = profiled(tiny(kind).generate, **prompts(5), max_new_tokens=4, **options)
+    profile, out = profiled(tiny(kind).generate, **prompts(5), max_new_tokens=4, **options)
+    assert list(recording_of(profile).calls[0].requests[0].token_ids) == out[0, -4:].tolist()
     summary = profile.summary
     assert (summary["requests"], summary["prompt_tokens"], summary["output_tokens"]) == (1, 5, 4)
     assert summary["forward_calls"] == 0

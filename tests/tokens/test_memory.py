@@ -16,6 +16,8 @@ from support.models import (
 )
 
 from llmprof_magic import LLMProfError, Profiler
+from llmprof_magic.analysis.memory.sizes import cache_after
+from llmprof_magic.api.profile import recording_of
 
 
 def parameter_bytes(model):
@@ -68,6 +70,8 @@ def test_a_cache_is_measured_and_forecast_exactly(kind):
 
     small = run(2, 4, 3)
     assert small.memory["kv_cache_bytes"] == 2 * row_bytes(4, 3)
+    (call,) = recording_of(small).calls  # The replay and the roofline go by this formula.
+    assert cache_after(call.cache, call.batch) == 2 * row_bytes(4, 3)
     for batch in ((8, 5, 12), (3, 20, 2)):
         real = run(*batch).memory["kv_cache_bytes"]
         assert small.forecast(*batch)["kv_cache_bytes"] == real == batch[0] * row_bytes(*batch[1:])

@@ -17,6 +17,7 @@ from support.recordings import noisy_recording, with_tokens
 from llmprof_magic import Profile, Profiler
 from llmprof_magic.api.profile import recording_of
 from llmprof_magic.data.inference import Counters
+from llmprof_magic.data.recording import Event
 from llmprof_magic.data.track import Track
 
 
@@ -88,7 +89,12 @@ def test_without_deep_an_idle_gpu_beside_a_busy_host_is_launch_bound(use_pct, cp
     t_s = np.arange(200) * 0.1
     recording.tracks["gpu0"] = Track(0.1, t_s, {"gpu0_util_pct": np.full(200, use_pct)})
     recording.calls[0].decode = Counters(cpu_s=cpu_s)
-    assert ("launch_bound" in dict(Profile(recording).findings)) == found
+    recording.events["gc"] = [Event("collection", 3, 8)]
+    # Waiting for three quarters of 15 s costs more than this pause of 8 s.
+    codes = [
+        code for code, _ in Profile(recording).findings if code in ("launch_bound", "gc_pause")
+    ]
+    assert codes == ["launch_bound"] * found + ["gc_pause"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's counters.")
