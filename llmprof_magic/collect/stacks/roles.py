@@ -20,7 +20,7 @@ _OWN_WORK = re.compile(r"collect/(tracers/deep|kineto/)")
 # These only pass calls on, or wait for others to make them.
 _PLUMBING = re.compile(
     r"(IPython|ipykernel|tornado|traitlets|debugpy|_pydev\w*|anyio|asyncio|concurrent|importlib)/"
-    r"|(pexpect|ptyprocess|google/colab)/"  # These run a notebook's `!` lines.
+    r"|(pexpect|ptyprocess|google/colab)/|pty\.py"  # These run a notebook's `!` lines.
     r"|(zmq|jupyter_client)/"  # These send a cell's output.
     r"|(threading|queue|selectors|contextlib|functools|runpy|typing|abc|nest_asyncio|decorator)\.py"
     r"|multiprocessing/pool\.py|torch/(nn/modules/module|utils/_contextlib)\.py"
