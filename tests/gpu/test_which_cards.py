@@ -54,4 +54,4 @@ def test_a_kernel_reads_gpus_without_torch(nvml_library, tmp_path):
         assert kernel.value("list(run.gpus['index']), 'torch' in sys.modules") == ([1], False)
         doctor = kernel.ok("%llmprof_doctor").cards[0]["text/html"]
     assert doctor.count("50.0 W of 250 W, instant") == 2
-    assert doctor.count("the driver lists no memory for this process") == 2
+    assert doctor.count("the driver lists no memory for this process") == 1  # Said once for both.

@@ -120,7 +120,7 @@ def test_a_load_test_names_the_load_at_which_the_server_queued(server):
     result = load_test(
         lambda: time.sleep(0.05), users=[1], duration=0.5, server_metrics=server.url, interval=0.02
     )
-    assert "users=1: Requests queued in the server" in " ".join(repr(result).split())
+    assert "“users=1”: Requests queued in the server" in " ".join(repr(result).split())
 
 
 def test_sglangs_engines_add_up_and_its_counters_may_appear_late_or_restart():
