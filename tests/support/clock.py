@@ -6,6 +6,7 @@ import random
 import threading
 import time
 
+from llmprof_magic.collect.sensors.run_queue import RunQueueSensor
 from llmprof_magic.collect.stacks import roles
 from llmprof_magic.collect.tracers import stack_sampler
 from llmprof_magic.collect.tracers.stack_sampler import StackSampler
@@ -29,6 +30,8 @@ class VirtualClock:
         monkeypatch.setattr(time, "perf_counter", self.now)
         monkeypatch.setattr(time, "sleep", self.sleep)
         monkeypatch.setattr(Clock, "now", self.now)
+        # A real wait for a core would be compared with virtual time, and lead to a finding.
+        monkeypatch.setattr(RunQueueSensor, "applies", staticmethod(lambda: False))
         if not self.takes_samples:  # Stacks would be sampled at random moments of virtual time.
             monkeypatch.setattr(StackSampler, "want", lambda _: None)
             monkeypatch.setattr(StackSampler, "start", lambda _: None)
