@@ -152,8 +152,9 @@ def _first_step(source: Any) -> Any:
     The loop would close both at once, which is an error. These calls are all C, so no interrupt
     can come between them.
     """
+    do_nothing: Any = id
     calls = (
-        functools.partial(sys.set_asyncgen_hooks, firstiter=None, finalizer=id),
+        functools.partial(sys.set_asyncgen_hooks, firstiter=None, finalizer=do_nothing),
         functools.partial(source.asend, None),
         functools.partial(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks()),
     )
