@@ -42,7 +42,7 @@ def show(key: str, value: float | None) -> str:
         return UNKNOWN
     if key in FRACTIONAL_KEYS:
         return f"{value:,.{0 if value >= 100 or not value else 2 if value >= 1 else 4}f}"
-    size, symbol = scale_for(key, value)
+    size, symbol = scale_for(key, 1.0005 * value)  # What rounds up to 1,000 ms is shown as 1.00 s.
     if not symbol:
         return f"{value:,.0f}"
     scaled = value / size

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from llmprof_magic.data.metrics import title_of
 from llmprof_magic.data.units import counted, printable
 from llmprof_magic.doctor.checks import Check
 from llmprof_magic.render.spec.plots import GREEN, GREY, RED
@@ -17,7 +18,7 @@ _FUNCTION = "llmprof_magic.doctor.worker:run_checks"
 _TIMEOUT_S = 240
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _TITLES = ("Check", "Ours", "Independent", "Tolerance", "Verdict", "Source or reason")
-_FACT_TITLES = {"python": "Python", "cpu": "CPU", "nvidia_driver": "NVIDIA driver", "gpus": "GPU"}
+_FACT_TITLES = {"cpu": "CPU", "gpus": "GPU", "torch": "torch"}  # As they read before a value.
 _COLOURS = {"ok": GREEN, "OFF": RED, "skipped": GREY, "measured": ""}
 _ABOUT_SENSORS = "To see which sensors work here, and how to get the others, run `{}`."
 _ABOUT_MARKDOWN = "For a bug report, `!llmprof doctor --verify` prints this table as Markdown."
@@ -62,7 +63,10 @@ class Verification(NamedTuple):
 
     def _facts(self) -> str:
         return joined(
-            *(f"{_FACT_TITLES.get(key, key)} {value}" for key, value in self.facts.items())
+            *(
+                f"{_FACT_TITLES.get(key) or title_of(key)} {value}"
+                for key, value in self.facts.items()
+            )
         )
 
     def _outcome(self) -> str:

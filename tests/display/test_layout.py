@@ -29,6 +29,7 @@ from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.metrics import METRICS, ROW_METRICS, heading_of, title_of
 from llmprof_magic.data.recording import Recording, Snapshot
 from llmprof_magic.data.track import Track
+from llmprof_magic.data.units import show
 from llmprof_magic.display.card import MAX_BYTES, bundle_of
 from llmprof_magic.render.backends import html as pages
 from llmprof_magic.render.backends.markdown import markdown_of
@@ -150,6 +151,11 @@ def test_a_crash_that_kept_no_readings_shows_no_figures():
     assert (card.state, card.tiles, card.headline, card.folds) == ("crashed", [], "", [])
 
 
+def test_a_crashed_runs_time_is_only_a_lower_bound():
+    card = report_of(Profile(Recording("late", "", "crashed", 2.0))).card()
+    assert card.headline == "The run took at least 2.00 s."
+
+
 def test_a_finding_that_leads_is_not_repeated():
     recording = on_the_cpu()
     recording.ram_limit_bytes = recording.counters.ram_peak_bytes
@@ -196,6 +202,11 @@ def test_a_backtick_in_a_rows_label_does_not_open_code_in_its_advice():
     recording.ram_limit_bytes = recording.counters.ram_peak_bytes
     findings = report_of(compare(Profile(recording), Profile(on_the_cpu()))).card().findings
     assert "“a `b` c”: RAM peaked" in pages.card(Card("run", findings=findings), PlotGrid([]))
+
+
+def test_a_figure_that_rounds_up_to_the_next_unit_is_shown_in_it():
+    shown = [show("_s", 0.9994), show("_s", 0.9996), show("_bytes", 2**30 - 1)]
+    assert shown == ["999 ms", "1.00 s", "1.00 GiB"]
 
 
 def test_no_two_metrics_share_a_name():

@@ -219,7 +219,7 @@ def _curves(entry: RowAnalysis, points: int) -> dict[tuple[str, str], Curve | No
         (f"RAM{whose}", "_bytes"): curves.get(recording, f"{prefix}ram_bytes"),
         (title_of("vram_need_bytes"), "_bytes"): vram,
         ("GPU power", "_w"): power,
-        (f"CPU{whose}", "_pct"): curves.get(recording, f"{prefix}cpu_pct"),
+        (f"CPU{whose}", "cpu_pct"): curves.get(recording, f"{prefix}cpu_pct"),
     } | {(f"{c.panel}: {c.label}", c.column): curves.get(recording, c.column) for c in declared}
 
 
@@ -233,6 +233,7 @@ def _overlays(rows: Sequence[_Row], points: int) -> Iterator[Plot]:
             continue
         highest = max(1.0, *(float(np.nanmax(values)) for _, (_, values) in drawn))
         size, unit = scale_for(key, highest)
+        unit += " of one core" * key.endswith("cpu_pct")
         heading = f"{title} ({unit.strip()})" if unit else title
         plot = Plot(heading, Axis(0, 1.1 * end_s, "seconds"), Axis(0, 1.1 * highest / size), 120)
         for row, (t_s, values) in drawn:

@@ -164,7 +164,7 @@ def _advice(answer: Answer) -> str:
     if not answer.change:
         return ""
     arguments = ", ".join(f"{key}={value!r}" for key, value in answer.change.arguments.items())
-    return f"It would fit {answer.change.words} ({arguments})."
+    return f"It would fit {answer.change.words} (`{arguments}`)."
 
 
 def _parts(answer: Answer, cards: Sequence[int]) -> list[Part]:

@@ -115,7 +115,9 @@ def _about_the_code(analysis: Analysis) -> str:
         time = show("_s", span.duration_s)
         sentences.append(f"The longest span, “{printable(span.name, 60)}”, took {time}.")
     runs = len(analysis.runs)
-    took = f"{f'The {runs:,} runs' if runs > 1 else 'The run'} took {show('_s', summary['wall_s'])}"
+    subject = f"The {runs:,} runs" if runs > 1 else "The run"
+    verb = "took at least" if analysis.recording.status == "crashed" else "took"
+    took = f"{subject} {verb} {show('_s', summary['wall_s'])}"
     if (cpu_pct := summary["cpu_mean_pct"]) is not None:
         busy = f"and kept {cpu_pct / 100:.2f} CPU cores busy on average"
         took += f", {busy if cpu_pct >= _IDLE_BELOW_PCT else 'with the CPU almost idle'}"

@@ -28,7 +28,9 @@ def model_folds(analysis: Analysis) -> Iterator[Fold]:
     if len(models := model_rows(analysis)) > 1:
         longest = sorted(models, key=lambda row: -(row["duration_s"] or 0))[:_MAX_ROWS]
         body = [_model_cells(row) for row in models if row in longest]
-        table = Table.of(["Model", "Work", "Speed", "Time", "Weights"], body, words=3)
+        header = ["Model", "Work", "Speed", "Time"]
+        header += ["Weights"] * any(cells[-1] for cells in body)  # A server's are unknown.
+        table = Table.of(header, [cells[: len(header)] for cells in body], words=3)
         rest = f"The {_MAX_ROWS} longest of {len(models):,}; the result's `.models` has them all."
         yield Fold("Models", is_open=True, table=table, notes=[rest] * (len(models) > _MAX_ROWS))
     if turns := turns_of(analysis):
