@@ -42,12 +42,12 @@ def test_each_cell_has_a_live_chart_and_leaves_a_small_legible_card(host, tmp_pa
     for _ in range(2):
         host.received.clear()
         cell = host.start(HELD)
-        host.find(".llmprof-live [data-panel=ram] canvas")
+        host.find(".llmprof-live canvas")  # Bokeh's, or outside Colab perhaps the sketch.
         chart = host.find(CHART)
-        first = chart.evaluate(POINTS)["ram"]
+        first = host.until(lambda: chart.evaluate(POINTS).get("ram"))  # noqa: B023
         host.until(lambda: chart.evaluate(POINTS)["ram"] > first)  # noqa: B023
         assert charts.contrast(host.find(".llmprof-head")) > 7
-        assert charts.contrast(host.find("[data-panel=ram]")) > 7
+        assert charts.contrast(chart) > 7
         (tmp_path / "release").touch()
         host.finish(cell)
         assert charts.contrast(host.find(".llmprof-card > div")) > 7

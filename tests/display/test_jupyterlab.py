@@ -282,6 +282,8 @@ def test_on_busy_cores_the_live_chart_is_a_sketch_of_what_bokeh_draws_when_point
     until(lambda: abs(len(charts.pixels(chart)) - len(sketched)) < 10)
     # The curve of power is flat, and the only red one.
     until(lambda: abs(row_of(spec.RED, charts.pixels(chart)) - row_of(spec.RED, sketched)) < 8)
+    page.mouse.move(0, 0)
+    sketch.wait_for()
     finish(lab, notebook)
 
 

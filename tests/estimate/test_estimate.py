@@ -234,14 +234,14 @@ def test_a_gated_model_is_refused_with_the_way_in(monkeypatch):
 def test_after_quick_moves_the_explorer_shows_the_estimate_of_the_last_position():
     panel = explorer(LLAMA_8B)
     assert (panel.result["gpu"], panel.result["fits"]) == ("T4", False)
-    batch, _, precision, card = (slider for row in panel.children[:2] for slider in row.children)
+    batch, _, precision, card = panel.children[0].children
     precision.label, card.label = "nf4", "L4, 22 GiB"
     for size in (2, 4, 8, 16):
         batch.value = size
     wanted = estimate(LLAMA_8B, gpu="L4", quantize="nf4", batch_size=16)
     until(lambda: panel.result == wanted)
     until(lambda: not [t for t in threading.enumerate() if t.name.startswith("llmprof")])
-    assert "Fits on L4" in panel.children[2].value
+    assert "Fits on L4" in panel.children[1].value
 
 
 def test_names_stay_text():
