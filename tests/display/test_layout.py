@@ -86,6 +86,18 @@ def test_the_live_chart_has_the_panels_that_the_card_leads_with(make, leading, f
         assert [plot.x.visible for plot in part.plots] == [False] * (len(part.plots) - 1) + [True]
 
 
+@pytest.mark.parametrize(("server_gib", "first"), [(8, "Peak RAM of --pid"), (1, "Peak RAM")])
+def test_a_watched_servers_ram_comes_first_if_it_is_larger_than_the_clients(server_gib, first):
+    recording = on_the_cpu()  # Its own peak is 4 GiB.
+    t_s, _ = recording.readings("ram_bytes")
+    recording.pids = [1234]
+    held = {"children_ram_bytes": 0 * t_s + server_gib * 2**30}
+    recording.tracks["children"] = Track(0.1, t_s, held)
+    card = report_of(Profile(recording)).card()
+    assert [tile.title for tile in card.tiles if "RAM" in tile.title] == [first]
+    assert sum("RAM" in tile.title for fold in card.folds for tile in fold.tiles) == 1
+
+
 def test_a_card_with_two_charts_stays_within_its_bytes():
     data, _ = bundle_of(report_of(Profile(on_gpus(2))))
     assert data["text/html"].count("<img") == 2

@@ -4,6 +4,7 @@ from llmprof_magic.analysis.compare import noise
 from llmprof_magic.analysis.compare.comparison import ComparisonAnalysis
 from llmprof_magic.analysis.compare.eligibility import TOLERATED_FAILURES
 from llmprof_magic.analysis.compare.rows import EXACT_KEYS, TOTAL_KEYS, Evidence, RowAnalysis
+from llmprof_magic.data.metrics import METRICS, heading_of
 from llmprof_magic.data.units import printable, show, times
 
 _WORK = {
@@ -52,6 +53,8 @@ def _figure(analysis: ComparisonAnalysis, entry: RowAnalysis) -> str:
 def _opening(analysis: ComparisonAnalysis, best: RowAnalysis, evidence: Evidence | None) -> str:
     """Return the picked row's figure. A lead that was measured only once is called that first."""
     title = analysis.metrics[analysis.metric].title
+    if analysis.metric in METRICS:  # “Its TPOT” reads better than “its per token (TPOT)”.
+        title = heading_of(analysis.metric)
     title = title if title[1:2].isupper() else title[0].lower() + title[1:]
     verb = "take" if analysis.metric == "weights_bytes" else "is"
     figure = f"{title} {verb} {_figure(analysis, best)}"

@@ -89,6 +89,8 @@ def tiles_of(analysis: Analysis) -> tuple[list[Tile], list[Tile]]:
     if "children_ram_peak_bytes" in shown and children_did_the_work(recording):
         del details[ram]  # The table of processes has it.
         ram = "children_ram_peak_bytes"
+    elif recording.pids and (summary["children_ram_peak_bytes"] or 0) > (summary[ram] or 0):
+        ram = "children_ram_peak_bytes"  # A watched server matters more than its client.
     keys = [key for key in details if key in shown]
     titles = {key: title_of(key) for key in keys}
     titles |= {key: metric.title for key, metric in recording.declared_metrics.items()}
