@@ -4,6 +4,7 @@ import os
 import sys
 import time
 
+import numpy as np
 import pytest
 from support.loads import GIB
 
@@ -57,6 +58,13 @@ def test_the_wording_of_the_asynchronous_allocator_is_read():
     message = finding_of(ASYNC)
     assert "An allocation of 1.50 GiB did not fit in VRAM, of which 9.06 MiB was free." in message
     assert "memory_fraction" not in message
+
+
+@pytest.mark.parametrize("pib", [1, 16, 256, 1010])
+def test_every_size_that_numpy_writes_is_read(pib):
+    with pytest.raises(MemoryError), Profiler() as profiler:
+        np.empty(pib * 2**50, np.uint8)
+    assert f"An allocation of {pib * 2**20:,} GiB" in profiler.result.findings[0].message
 
 
 @pytest.mark.usefixtures("sampling_clock")

@@ -8,6 +8,7 @@ import numpy as np
 
 from llmprof_magic.analysis.findings.advice import FIND_HOLDER, HALF, LITTLE, SOME, Advice
 from llmprof_magic.analysis.memory.breakdown import breakdown
+from llmprof_magic.analysis.memory.out_of_memory import capacity_bytes, exceeds_capacity
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.holders import Holder
 from llmprof_magic.data.recording import Kept, Recording
@@ -23,8 +24,9 @@ _DTYPE_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def _worth_naming(recording: Recording) -> list[Holder]:
-    failed = recording.failed_allocation
-    limit = (failed and failed.capacity_bytes) or recording.ram_limit_bytes or 0
+    if exceeds_capacity(recording):
+        return []
+    limit = capacity_bytes(recording) or recording.ram_limit_bytes or 0
     return [each for each in recording.holders if each.own_bytes >= max(0.01 * limit, MIB)]
 
 

@@ -34,17 +34,31 @@ def explained(analysis: Analysis, remedy: str) -> str:
     else:
         cause = _own_limit(failed) or _fragmentation(failed) or ""
         advice = _batch_advice(analysis.recording, failed) or remedy
-    if warning := _traceback_warning(analysis.recording):
-        warning += " If it then still does not fit:"
-        advice = advice[0].lower() + advice[1:]
-    return " ".join(filter(None, [f"{sentence}.", cause, warning, advice]))
+    if could_never_fit := exceeds_capacity(analysis.recording):
+        capacity = show("_bytes", capacity_bytes(analysis.recording))
+        cause = f"There is only {capacity} in all, so freeing memory cannot make it fit."
+    if (held_bytes := analysis.recording.traceback_bytes or 0) >= MIB:
+        held = f"The error's traceback now holds {show('_bytes', held_bytes)}"
+        if could_never_fit:
+            advice = f"{advice} {held}. {HOW_TO_RELEASE}"
+        else:
+            advice = (
+                f"{held}, so release that first. {HOW_TO_RELEASE} If it then still does not fit: "
+                f"{advice[0].lower()}{advice[1:]}"
+            )
+    return " ".join(filter(None, [f"{sentence}.", cause, advice]))
 
 
-def _traceback_warning(recording: Recording) -> str | None:
-    if (held := recording.traceback_bytes or 0) < MIB:
-        return None
-    size = show("_bytes", held)
-    return f"The error's traceback now holds {size}, so release that first. {HOW_TO_RELEASE}"
+def capacity_bytes(recording: Recording) -> int | None:
+    """Return the whole size of the memory that ran out, if it is known."""
+    failed = recording.failed_allocation or FailedAllocation()
+    return recording.ram_limit_bytes if failed.memory == "RAM" else failed.capacity_bytes
+
+
+def exceeds_capacity(recording: Recording) -> bool:
+    """Return whether the allocation that failed would fail in an empty memory too."""
+    failed, capacity = recording.failed_allocation, capacity_bytes(recording)
+    return bool(failed and capacity and (failed.asked_bytes or 0) > capacity)
 
 
 def _own_limit(failed: FailedAllocation) -> str | None:

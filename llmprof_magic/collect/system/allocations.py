@@ -8,7 +8,8 @@ from typing import Literal
 
 from llmprof_magic.data.recording import FailedAllocation
 
-_SIZE = r"(?<![\d.])(\d{1,30}(?:\.\d+)?) (bytes|[KMGTPE])(?:i?B)?"
+# NumPy keeps the point of a whole number, as in "256. MiB".
+_SIZE = r"(?<![\d.])(\d{1,30}(?:\.\d*)?) (bytes|[KMGTPE])(?:i?B)?"
 _UNITS = ("bytes", *"KMGTPE")
 # By library and function. The second is what `Module.to` and `Module.cuda` call.
 _LOADING = {("transformers", "from_pretrained"), ("torch", "_apply")}
