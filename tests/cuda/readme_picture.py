@@ -1,9 +1,6 @@
 """Takes the README's picture: `python3 dev.py cuda tests/cuda/readme_picture.py`."""
 
-from pathlib import Path
-
 import pytest
-import torch
 from support.lab import Lab
 from support.tools import ROOT
 
@@ -28,14 +25,9 @@ model.generate(prompts[:3], max_new_tokens=96);"""
 @pytest.mark.cuda("T4")
 def test_the_picture_shows_vram_and_power(gpus, page, tmp_path, monkeypatch):
     monkeypatch.setenv("SIMULATED_WORK_LIMIT", "1e5")
-    # The CUDA build is in a folder of its own, where its functions would count as the user's.
-    installed = tmp_path / "site-packages"
-    installed.symlink_to(Path(torch.__file__).parents[1])
     with Lab(tmp_path) as lab:
         page.set_viewport_size({"width": 1100, "height": 1500})
-        notebook = lab.new(
-            page, f"import sys; sys.path.insert(0, {str(installed)!r})\n{SET_UP}", CELL
-        )
+        notebook = lab.new(page, SET_UP, CELL)
         notebook.run_all()
         notebook.wait_for(".llmprof-card").locator("img").first.wait_for(state="hidden")
         assert {"vram", "power"} <= notebook.points(".llmprof-card >").keys()

@@ -1,6 +1,7 @@
 """The call tree of common shapes of code: decorators, callbacks, batch loops, locks and queues."""
 
 import asyncio
+import importlib
 import itertools
 import json
 import mmap
@@ -63,6 +64,24 @@ def test_functions_with_the_same_two_decorators_stay_inside_each_other():
 
 
 @pytest.mark.usefixtures("sampling_clock")
+@pytest.mark.usefixtures("sampling_clock")
+def test_a_package_in_pips_target_folder_is_a_library_and_a_file_beside_it_is_not(
+    tmp_path, monkeypatch
+):
+    folder = tmp_path / "libs [2]"
+    (folder / "fetcher-1.0.dist-info").mkdir(parents=True)
+    (folder / "fetcher").mkdir()
+    code = "import time\ndef {0}(): _{0}()\ndef _{0}(): time.sleep(1)\n"
+    (folder / "fetcher" / "__init__.py").write_text(code.format("fetch"))
+    (folder / "fetch_mine.py").write_text(code.format("mine"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(folder.name)
+    modules = {name: importlib.import_module(name) for name in ("fetcher", "fetch_mine")}
+    functions = profile_of_code("fetcher.fetch()\nfetch_mine.mine()", **modules).functions
+    assert list(functions.function[1:]) == ["fetch", "mine", "_mine"]
+    assert functions.file[1] == "fetcher/__init__.py"
+
+
 def test_a_walk_over_irregular_data_does_not_fill_the_tree():
     text = "def visit(kinds): kinds[0](kinds[1:]) if kinds else time.sleep(0.2)\n"
     names = {"time": time}

@@ -1,10 +1,13 @@
 """Telling the user's functions from a library's, and from plumbing that a call tree leaves out."""
 
+import contextlib
 import functools
+import glob
 import os
 import re
+import sys
 import sysconfig
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType
 
 from llmprof_magic.core.shell import current_shell
@@ -43,9 +46,27 @@ def _origin_of(file: str) -> tuple[str, str]:
         return "library", path.removeprefix(_STANDARD_LIBRARY)
     if path.startswith("<frozen "):
         return "library", path[len("<frozen ") : -1].replace(".", "/") + ".py"
+    if name := _name_in_a_target_folder(path):
+        return "library", name
     compiler = getattr(current_shell(), "compile", None)
     number = getattr(compiler, "_filename_map", {}).get(file)
     return "user", file if number is None else f"In [{number}]"
+
+
+def _name_in_a_target_folder(path: str) -> str | None:
+    """Return a file's name if `pip install --target` put its package in a folder on the path."""
+    for folder in list(sys.path):
+        with contextlib.suppress(OSError):  # The working folder may have been deleted.
+            prefix = Path(str(folder)).absolute().as_posix() + "/"
+            name = path.removeprefix(prefix)
+            if name != path and _has_metadata(prefix + name.partition("/")[0].removesuffix(".py")):
+                return name
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _has_metadata(package: str) -> bool:
+    return bool(glob.glob(f"{glob.escape(package)}-*.dist-info"))
 
 
 def is_profilers_work(code: CodeType) -> bool:
