@@ -201,7 +201,9 @@ def _rows_of(given: object) -> list[Row]:
         return [Row(given.label, recording_of(given))]
     if isinstance(given, Comparison):
         return given._data.rows
-    hint = "; unpack it with *" if isinstance(given, list | tuple | Mapping) else ""
+    hint = "; unpack it with *" if isinstance(given, list | tuple) else ""
+    if isinstance(given, Mapping):
+        hint = "; unpack its values, as in compare(*results.values())"
     raise OptionError(f"Only results can be compared, not a {type(given).__name__}{hint}.")
 
 

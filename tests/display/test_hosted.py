@@ -74,6 +74,8 @@ def test_a_card_and_a_comparison_fetch_the_library_only_when_pointed_at(host):
     host.run("llmprof_magic.compare(a, a)")
     assert "baseline" in host.find(".llmprof-comparison").inner_text()
     interactive(host, SHEET)
+    host.find(".llmprof-comparison summary").click()
+    interactive(host, f"details {SHEET}")
 
 
 @pytest.mark.parametrize("options", ["", "--repeat 2"])

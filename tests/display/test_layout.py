@@ -98,6 +98,18 @@ def test_a_watched_servers_ram_comes_first_if_it_is_larger_than_the_clients(serv
     assert sum("RAM" in tile.title for fold in card.folds for tile in fold.tiles) == 1
 
 
+def test_a_comparison_folds_its_curves_over_time_and_a_saved_chart_has_them_all():
+    report = report_of(compare(Profile(on_gpus()), Profile(on_gpus())))
+    grid = report.plots(100)
+    leading, folded = split(grid)
+    assert [plot.x.title == "seconds" for plot in leading.plots] == [False] * 3
+    assert [plot.x.title for plot in folded.plots] == ["seconds"] * 5
+    assert len(grid.plots) == 8
+    page = bundle_of(report)[0]["text/html"]
+    assert "More charts: output tokens, RAM, " in page
+    assert page.count("<img") == 2
+
+
 def test_a_card_with_two_charts_stays_within_its_bytes():
     data, _ = bundle_of(report_of(Profile(on_gpus(2))))
     assert data["text/html"].count("<img") == 2

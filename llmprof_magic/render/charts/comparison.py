@@ -224,7 +224,7 @@ def _curves(entry: RowAnalysis, points: int) -> dict[tuple[str, str], Curve | No
 
 
 def _overlays(rows: Sequence[_Row], points: int) -> Iterator[Plot]:
-    """Yield a plot over time for each quantity, with a line for each row."""
+    """Yield a folded plot over time for each quantity, with a line for each row."""
     by_row = [(row, _curves(row.entry, points)) for row in rows]
     end_s = max([1e-6, *(row.entry.recording.wall_s for row in rows)])
     for title, key in dict.fromkeys(kind for _, curves in by_row for kind in curves):
@@ -236,6 +236,7 @@ def _overlays(rows: Sequence[_Row], points: int) -> Iterator[Plot]:
         unit += " of one core" * key.endswith("cpu_pct")
         heading = f"{title} ({unit.strip()})" if unit else title
         plot = Plot(heading, Axis(0, 1.1 * end_s, "seconds"), Axis(0, 1.1 * highest / size), 120)
+        plot.is_folded = True
         for row, (t_s, values) in drawn:
             colour, dashes = spec.style_of(row.number - 1)
             line = Line(t_s.clip(0, end_s), values / size, colour, dashes, row.name)

@@ -1,4 +1,4 @@
-"""Which panels of a timeline a card shows at once, and which it folds away."""
+"""Which plots a card shows at once, and which it folds away."""
 
 import re
 from collections.abc import Sequence
@@ -46,9 +46,15 @@ def with_folds(panels: Sequence[Plot], recording: Recording, cards: Cards) -> li
 
 
 def split(grid: PlotGrid) -> tuple[PlotGrid, PlotGrid]:
-    """Return the leading plots and the folded ones. Each part has the time axis at its foot."""
-    if not (grid.timeline and grid.rows):
-        return grid, PlotGrid([])
+    """Return the leading plots and the folded ones."""
+    if grid.timeline and grid.rows:
+        return _split_timeline(grid)
+    leading = [row for row in grid.rows if not row[0].is_folded]
+    return replace(grid, rows=leading), PlotGrid([row for row in grid.rows if row[0].is_folded])
+
+
+def _split_timeline(grid: PlotGrid) -> tuple[PlotGrid, PlotGrid]:
+    """Each part has the time axis at its foot."""
     time = replace(grid.plots[-1].x, title="")
 
     def part(plots: list[Plot], caption: str = "") -> PlotGrid:
