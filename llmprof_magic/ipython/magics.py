@@ -107,8 +107,10 @@ class LLMProfMagics:
         self.profiler = AutoProfiler(shell)
         # Hints name the package. This runs before every cell, and is built from C functions, since
         # IPython would swallow an interrupt that came during Python code.
-        package = sys.modules[_PACKAGE]
-        self.bind_package = functools.partial(shell.user_ns.setdefault, _PACKAGE, package)
+        self.binders = [
+            functools.partial(names.setdefault, _PACKAGE, sys.modules[_PACKAGE])
+            for names in (shell.user_ns, shell.user_ns_hidden)  # %who leaves out what is in both.
+        ]
 
     def cell(self, line: str, body: str | int | None) -> Any:
         __tracebackhide__ = True
@@ -255,9 +257,9 @@ def install(shell: Any) -> None:
     # First, so that other transformers see the body once, as they would in a plain cell.
     shell.input_transformers_post.insert(0, TextRewriter(shell))
     shell.ast_transformers.append(TreeRewriter(shell))
-    magics.bind_package()
-    shell.user_ns_hidden[_PACKAGE] = sys.modules[_PACKAGE]  # So that %who does not list it.
-    shell.events.register("pre_execute", magics.bind_package)  # For after a %reset.
+    for bind_package in magics.binders:
+        bind_package()
+        shell.events.register("pre_execute", bind_package)  # For after a %reset.
     if left := len(list(recovery.orphans(unseen_only=True))):
         runs = counted(left, "profiled run")
         print(f"A process ended during {runs}. To see what was kept, run:")
@@ -279,7 +281,8 @@ def uninstall(shell: Any) -> None:
         magics = auto.__self__
         magics.profiler.switch(on=False)
         with contextlib.suppress(ValueError):  # The user may have cleared the shell's events.
-            shell.events.unregister("pre_execute", magics.bind_package)
+            for bind_package in magics.binders:
+                shell.events.unregister("pre_execute", bind_package)
     for table in shell.magics_manager.magics.values():
         for name in ("llmprof", *(f"llmprof_{name}" for name in _OTHER_MAGICS)):
             table.pop(name, None)

@@ -3,9 +3,17 @@
 from llmprof_magic.data.units import printable
 from llmprof_magic.render.spec.listing import Listing
 from llmprof_magic.render.spec.memory import MemoryChart
-from llmprof_magic.render.spec.report import Card, Fold, Section, Table, Tile, joined
+from llmprof_magic.render.spec.report import (
+    LONGEST_PARAGRAPH,
+    Card,
+    Fold,
+    Section,
+    Table,
+    Tile,
+    joined,
+)
 
-_LONGEST_LINE = 600
+_LONGEST_UNTITLED = 600
 
 
 def text_of(card: Card) -> str:
@@ -16,12 +24,13 @@ def text_of(card: Card) -> str:
     lines += [*_section_lines(card.sections), *card.notes_below]
     for fold in card.folds:  # Plain text cannot be unfolded by a click, so it has everything.
         own = _fold_lines(fold)
-        if own == fold.notes and len(brief := " ".join(own)) < _LONGEST_LINE:
+        if own == fold.notes and len(brief := " ".join(own)) < _LONGEST_UNTITLED:
             lines.append(brief)  # Whole sentences need no title.
         else:
             lines += [f"{fold.title}:", *(f"  {line}" for line in own)]
     heading = joined(card.title, card.state, card.subtitle, by=" | ")
-    lines = [printable(line, _LONGEST_LINE) for line in [heading, *(f"  {line}" for line in lines)]]
+    lines = [heading, *(f"  {line}" for line in lines)]
+    lines = [printable(line, LONGEST_PARAGRAPH) for line in lines]
     if card.code:  # The code is neither indented nor cut short, so that it can be pasted.
         lines += ["", *(printable(line, 10**6) for line in card.code.split("\n"))]
     return "\n".join(lines)

@@ -6,6 +6,7 @@ import re
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support.models import delayed, profiled, prompts, tiny
 from support.programs import profile_of_code
@@ -28,7 +29,7 @@ from llmprof_magic.api.profile import recording_of
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.metrics import METRICS, ROW_METRICS, heading_of, title_of
 from llmprof_magic.data.recording import Recording, Snapshot
-from llmprof_magic.data.track import Track
+from llmprof_magic.data.track import FloatArray, Track
 from llmprof_magic.data.units import show
 from llmprof_magic.display.card import MAX_BYTES, bundle_of
 from llmprof_magic.render.backends import html as pages
@@ -162,6 +163,18 @@ def test_functions_lead_only_if_more_than_the_model_took_time(pause_s, start):
 
     profile = profile_of_code("ask()\npause()\nagain()", ask=ask, pause=pause, again=ask_again)
     assert report_of(profile).card().headline.startswith(start)
+
+
+def test_phases_that_overlap_are_not_added_up():
+    """Two requests share the first 9 s of 20. One reads its prompt while the other writes."""
+    recording = generating(0)
+    for call, first_token_s in zip(recording.calls, (0.5, 8.5), strict=True):
+        call.start_s, call.duration_s = 0.0, 9.0
+        call.step_ends_s = FloatArray(np.linspace(first_token_s, 9, 10))
+    assert report_of(Profile(recording)).card().headline == (
+        "Work overlapped in these 19.9 s: reading prompts (prefill) for 8.50 s and writing tokens "
+        "(decode) for 8.50 s."
+    )
 
 
 @pytest.mark.parametrize("name", ["gpu-profile", "server-profile", "comparison"])

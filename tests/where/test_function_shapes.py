@@ -64,7 +64,6 @@ def test_functions_with_the_same_two_decorators_stay_inside_each_other():
 
 
 @pytest.mark.usefixtures("sampling_clock")
-@pytest.mark.usefixtures("sampling_clock")
 def test_a_package_in_pips_target_folder_is_a_library_and_a_file_beside_it_is_not(
     tmp_path, monkeypatch
 ):
@@ -82,6 +81,7 @@ def test_a_package_in_pips_target_folder_is_a_library_and_a_file_beside_it_is_no
     assert functions.file[1] == "fetcher/__init__.py"
 
 
+@pytest.mark.usefixtures("sampling_clock")
 def test_a_walk_over_irregular_data_does_not_fill_the_tree():
     text = "def visit(kinds): kinds[0](kinds[1:]) if kinds else time.sleep(0.2)\n"
     names = {"time": time}

@@ -11,11 +11,14 @@ from support.loads import GIB, MIB
 from support.recordings import noisy_recording, with_tokens
 
 from llmprof_magic import Profile, load
+from llmprof_magic.api.comparison import report_of
 from llmprof_magic.api.profile import recording_of
 from llmprof_magic.data.inference import Passes
 from llmprof_magic.data.model_info import Model
 from llmprof_magic.data.recording import Event, FailedAllocation, Kept, Rerun
 from llmprof_magic.data.track import FloatArray, IntArray
+from llmprof_magic.display.card import bundle_of
+from llmprof_magic.render.backends.markdown import markdown_of
 
 LOAD = "%load_ext llmprof_magic"
 
@@ -98,6 +101,29 @@ def test_the_hint_to_tune_is_for_the_runs_own_work_and_warns_of_a_second_copy():
     assert ".tune(" not in advice(9, quantization_config={"load_in_4bit": True})
 
 
+def test_the_longest_advice_is_shown_whole():
+    name = "/models/" + "a-long-folder/" * 20
+    recording = out_of_memory(Model(name, "float16", config=json.dumps({"_name_or_path": name})))
+    recording.failed_allocation = FailedAllocation("RAM", GIB, MIB, 2 * GIB)
+    profile = Profile(recording)
+    page = bundle_of(report_of(profile))[0]["text/html"]
+    for shown in (repr(profile), page, markdown_of(report_of(profile)).decode()):
+        assert "expandable_segments" in shown
+        assert "free this copy first, and pass it your longest" in " ".join(shown.split())
+
+
+def test_a_leak_in_ram_is_ranked_by_the_ram_even_beside_a_large_gpu():
+    recording = with_tokens(noisy_recording(gpus=1), calls=2, tokens=4)
+    recording.weights = {"cuda:0": GIB}
+    recording.gpus[0].vram_total_bytes, recording.ram_limit_bytes = 160 * GIB, 16 * GIB
+    *earlier, recording.kept = (Kept(50 * MIB, None, 50 * n * MIB) for n in range(1, 6))
+    recording.reruns = [Rerun(1.0, kept) for kept in earlier]
+    recording.events = {"gc": [Event("collection", 2, 3)]}
+    # A hundred more runs would leak 30% of the RAM, and the garbage collector took 15% of the time.
+    ranked = [code for code, _ in Profile(recording).findings]
+    assert ranked.index("memory_leak") < ranked.index("gc_pause")
+
+
 def test_load_ext_binds_the_package_again_after_a_reset_but_never_over_a_variable(tmp_path):
     with Kernel(tmp_path) as kernel:
         assert "llmprof_magic" not in kernel.ok(f"{LOAD}\n%who").stream()
@@ -105,6 +131,7 @@ def test_load_ext_binds_the_package_again_after_a_reset_but_never_over_a_variabl
         assert kernel.value("llmprof_magic") == "mine"
         kernel.ok("%reset -f")
         assert kernel.value("llmprof_magic.history()") == []
+        assert "llmprof_magic" not in kernel.ok("%who").stream()
         kernel.ok("%reload_ext llmprof_magic\n%unload_ext llmprof_magic\ndel llmprof_magic")
         assert kernel.value("'llmprof_magic' in globals()") is False
 

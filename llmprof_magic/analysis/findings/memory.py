@@ -65,8 +65,9 @@ def _shortfall_bytes(recording: Recording) -> int | None:
     return None if free is None or free >= failed.asked_bytes else failed.asked_bytes - free
 
 
-def _share_of_limit(analysis: Analysis, size_bytes: float) -> float:
-    limit_bytes = breakdown(analysis).limit_bytes
+def _share_of_limit(analysis: Analysis, size_bytes: float, *, in_ram: bool = False) -> float:
+    """Unless it is known to be in RAM, the memory is taken to be where the model is."""
+    limit_bytes = analysis.recording.ram_limit_bytes if in_ram else breakdown(analysis).limit_bytes
     return min(size_bytes / limit_bytes, 1.0) if limit_bytes else SOME
 
 
@@ -114,10 +115,11 @@ def memory_leak(analysis: Analysis) -> Advice | None:
             if _keeps_growing(growth, _LEAK_BYTES[gauge]):
                 each_bytes = statistics.mean(growth[1:])
                 each = show("_bytes", each_bytes)
+                share = _share_of_limit(analysis, _LEAKING_RUNS * each_bytes, in_ram=gauge == "ram")
                 return Advice(
                     f"{place} grew by about {each} with each of {len(runs):,} {what}, and had not "
                     f"stopped. Something keeps a part of every run, such as a list. {FIND_HOLDER}",
-                    min(_share_of_limit(analysis, _LEAKING_RUNS * each_bytes), HALF),
+                    min(share, HALF),
                 )
     return None
 

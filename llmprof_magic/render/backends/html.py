@@ -40,7 +40,7 @@ def _code(text: str) -> Markup:
 
 def _prose(sentence: str) -> Markup:
     """Escape a sentence of ours, and show what it has between backticks as code."""
-    pieces = with_code(printable(str(sentence), 600))
+    pieces = with_code(str(sentence))
     return Markup().join((_code if is_code else _without_maths)(text) for text, is_code in pieces)
 
 

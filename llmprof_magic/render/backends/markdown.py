@@ -81,7 +81,7 @@ def _prose(sentence: str) -> str:
     """Escape a sentence, but for its code. That has no backtick, and so cannot end early."""
     return "".join(
         f"`{piece}`" if is_code else _SPECIAL.sub(r"\\\g<0>", piece)
-        for piece, is_code in with_code(printable(sentence, 600).strip())
+        for piece, is_code in with_code(sentence)
     )
 
 

@@ -114,7 +114,7 @@ def card_pictures(
 
 def _plain(sentence: str) -> str:
     """Return a sentence without the backticks around its code."""
-    return "".join(piece for piece, _ in with_code(printable(sentence, 600)))
+    return "".join(piece for piece, _ in with_code(sentence))
 
 
 def _png(image: Image.Image) -> bytes:

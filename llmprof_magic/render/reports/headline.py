@@ -1,11 +1,12 @@
 """The leading sentence of a run's card, while it runs and afterwards."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 from llmprof_magic.analysis.findings import Finding
 from llmprof_magic.analysis.functions.steps import largest_steps
 from llmprof_magic.analysis.functions.tree import Functions
-from llmprof_magic.analysis.metrics.intervals import covered_s
+from llmprof_magic.analysis.metrics.intervals import Interval, covered_s, phases_of
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.analysis.run.lines import line_rows
 from llmprof_magic.data.recording import Snapshot
@@ -65,34 +66,40 @@ def load_in_words(analysis: Analysis) -> str:
 
 
 def _is_only_the_models_work(analysis: Analysis) -> bool:
-    return sum(_seconds_by_phase(analysis).values()) > _NEARLY_ALL * analysis.recording.wall_s
+    return _in_any_phase_s(_phases(analysis)) > _NEARLY_ALL * analysis.recording.wall_s
 
 
-def _seconds_by_phase(analysis: Analysis) -> dict[str, float]:
-    """Return each phase's time, by its description. A benchmark's loading is outside its runs."""
+def _phases(analysis: Analysis) -> dict[str, Sequence[Interval]]:
+    """Return each phase's intervals, by its description. A benchmark loads outside its runs."""
     names = _PHASES
     if any(call.origin != "process" for call in analysis.recording.calls):
         names = names | {"prefill": _WAITING}  # That includes a server's queue, and the network.
-    parts = {
-        names[row["name"]]: row["duration_s"]
-        for row in analysis.phase_rows
-        if row["name"] in _PHASES and not (row["name"] == "load" and analysis.load)
+    phases: dict[str, Sequence[Interval]] = {
+        names[name]: intervals
+        for name, intervals in phases_of(analysis.recording).items()
+        if not (name == "load" and analysis.load)
     }
-    if not parts.keys() - {_PHASES["load"]} and (busy_s := covered_s(analysis.tokens.busy)):
-        parts["running the model"] = busy_s
-    return parts
+    if not phases.keys() - {_PHASES["load"]} and covered_s(analysis.tokens.busy):
+        phases["running the model"] = analysis.tokens.busy
+    return phases
+
+
+def _in_any_phase_s(phases: Mapping[str, Sequence[Interval]]) -> float:
+    return covered_s(itertools.chain.from_iterable(phases.values()))
 
 
 def _about_the_model(analysis: Analysis) -> str:
     """Say how the time divides among the phases."""
-    wall_s = analysis.recording.wall_s
-    parts = _seconds_by_phase(analysis)
-    if not parts or not wall_s:
+    wall_s, phases = analysis.recording.wall_s, _phases(analysis)
+    if not phases or not wall_s:
         return ""
-    rest_s = wall_s - sum(parts.values())
-    if rest_s < -0.01 * wall_s:  # Threads or processes were in different phases at once.
+    parts = {name: covered_s(intervals) for name, intervals in phases.items()}
+    busy_s = _in_any_phase_s(phases)
+    # Threads or processes may have been in different phases at once.
+    if sum(parts.values()) - busy_s > 0.01 * wall_s:
         times = [f"{name} for {show('_s', each_s)}" for name, each_s in parts.items()]
         return f"Work overlapped in these {show('_s', wall_s)}: {listed(times)}."
+    rest_s = wall_s - busy_s
     if rest_s > _NOTABLE_SHARE * wall_s:
         parts["other code"] = rest_s
     (first, first_s), *others = sorted(parts.items(), key=lambda part: -part[1])

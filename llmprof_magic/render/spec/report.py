@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.storage import Result
+from llmprof_magic.data.units import printable
 from llmprof_magic.render.spec.icicle import Block
 from llmprof_magic.render.spec.listing import Listing
 from llmprof_magic.render.spec.memory import MemoryChart
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 BEST = "★"
 MAX_FINDINGS = 3
+# In letters. The longest advice, after running out of memory, has about 1,000.
+LONGEST_PARAGRAPH = 1200
 _MAX_ROWS = 32
 _MAX_NOTES = 12
 # A user's label is in curly quotes, and its backticks are only letters.
@@ -33,7 +36,7 @@ def joined(*parts: str | None, by: str = " · ") -> str:
 
 def with_code(sentence: str) -> Iterator[tuple[str, bool]]:
     """Yield a sentence in pieces, each with whether backticks marked it as code."""
-    reached = 0
+    sentence, reached = printable(sentence, LONGEST_PARAGRAPH).strip(), 0
     for match in _CODE.finditer(sentence):
         if code := match["code"]:
             yield sentence[reached : match.start()], False
