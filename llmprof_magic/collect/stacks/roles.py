@@ -59,14 +59,14 @@ def _name_in_a_target_folder(path: str) -> str | None:
         with contextlib.suppress(OSError):  # The working folder may have been deleted.
             prefix = Path(str(folder)).absolute().as_posix() + "/"
             name = path.removeprefix(prefix)
-            if name != path and _has_metadata(prefix + name.partition("/")[0].removesuffix(".py")):
+            if name != path and _has_metadata(prefix, name.partition("/")[0].removesuffix(".py")):
                 return name
     return None
 
 
 @functools.lru_cache(maxsize=256)
-def _has_metadata(package: str) -> bool:
-    return bool(glob.glob(f"{glob.escape(package)}-*.dist-info"))
+def _has_metadata(folder: str, package: str) -> bool:
+    return any(Path(folder).glob(f"{glob.escape(package)}-*.dist-info"))
 
 
 def is_profilers_work(code: CodeType) -> bool:
