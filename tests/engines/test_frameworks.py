@@ -38,5 +38,5 @@ def test_an_agent_has_a_row_for_each_turn_and_is_told_what_it_computed_again():
     assert first["repeated_tokens"] == 0
     assert first["prompt_tokens"] - 8 <= second["repeated_tokens"] < second["prompt_tokens"]
     assert "repeated_prefill" in dict(profile.findings)
-    assert "Computed again" in repr(profile)
+    assert "Tokens computed again" in repr(profile)
     assert by_function(profile, "share_pct")["MultiStepAgent.run"] > 95
