@@ -28,7 +28,7 @@ from llmprof_magic.api.comparison import report_of
 from llmprof_magic.api.profile import recording_of
 from llmprof_magic.data.inference import Counters
 from llmprof_magic.data.metrics import METRICS, ROW_METRICS, heading_of, title_of
-from llmprof_magic.data.recording import Recording, Snapshot
+from llmprof_magic.data.recording import Event, Recording, Snapshot
 from llmprof_magic.data.track import FloatArray, Track
 from llmprof_magic.data.units import show
 from llmprof_magic.display.card import MAX_BYTES, bundle_of
@@ -175,6 +175,15 @@ def test_phases_that_overlap_are_not_added_up():
         "Work overlapped in these 19.9 s: reading prompts (prefill) for 8.50 s and writing tokens "
         "(decode) for 8.50 s."
     )
+
+
+def test_the_time_of_tracing_is_not_called_the_users_code():
+    recording = generating(0)
+    recording.wall_s = 40.0
+    # The first stretch lies inside a call. The second takes a quarter of the run.
+    recording.events["deep"] = [Event("own work", 2, 1), Event("own work", 25, 10)]
+    headline = report_of(Profile(recording)).card().headline
+    assert "28% to other code, 25% to tracing with `--deep`" in headline
 
 
 @pytest.mark.parametrize("name", ["gpu-profile", "server-profile", "comparison"])

@@ -1,7 +1,7 @@
 """The leading sentence of a run's card, while it runs and afterwards."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from llmprof_magic.analysis.findings import Finding
 from llmprof_magic.analysis.functions.steps import largest_steps
@@ -66,7 +66,8 @@ def load_in_words(analysis: Analysis) -> str:
 
 
 def _is_only_the_models_work(analysis: Analysis) -> bool:
-    return _in_any_phase_s(_phases(analysis)) > _NEARLY_ALL * analysis.recording.wall_s
+    known_s = _in_any_s(*_phases(analysis).values(), _tracing(analysis))
+    return known_s > _NEARLY_ALL * analysis.recording.wall_s
 
 
 def _phases(analysis: Analysis) -> dict[str, Sequence[Interval]]:
@@ -84,8 +85,13 @@ def _phases(analysis: Analysis) -> dict[str, Sequence[Interval]]:
     return phases
 
 
-def _in_any_phase_s(phases: Mapping[str, Sequence[Interval]]) -> float:
-    return covered_s(itertools.chain.from_iterable(phases.values()))
+def _tracing(analysis: Analysis) -> list[Interval]:
+    """Return when the profiler was starting or reading a trace, which is not the user's code."""
+    return [Interval.of(event) for event in analysis.recording.events.get("deep", ())]
+
+
+def _in_any_s(*groups: Sequence[Interval]) -> float:
+    return covered_s(itertools.chain(*groups))
 
 
 def _about_the_model(analysis: Analysis) -> str:
@@ -94,14 +100,14 @@ def _about_the_model(analysis: Analysis) -> str:
     if not phases or not wall_s:
         return ""
     parts = {name: covered_s(intervals) for name, intervals in phases.items()}
-    busy_s = _in_any_phase_s(phases)
+    busy_s = _in_any_s(*phases.values())
     # Threads or processes may have been in different phases at once.
     if sum(parts.values()) - busy_s > 0.01 * wall_s:
         times = [f"{name} for {show('_s', each_s)}" for name, each_s in parts.items()]
         return f"Work overlapped in these {show('_s', wall_s)}: {listed(times)}."
-    rest_s = wall_s - busy_s
-    if rest_s > _NOTABLE_SHARE * wall_s:
-        parts["other code"] = rest_s
+    known_s = _in_any_s(*phases.values(), _tracing(analysis))
+    rests = {"tracing with `--deep`": known_s - busy_s, "other code": wall_s - known_s}
+    parts |= {name: each_s for name, each_s in rests.items() if each_s > _NOTABLE_SHARE * wall_s}
     (first, first_s), *others = sorted(parts.items(), key=lambda part: -part[1])
     rest = [f"{show('_pct', 100 * each_s / wall_s)} to {name}" for name, each_s in others]
     most = f"{show('_pct', min(100 * first_s / wall_s, 100))} of the time went to {first}"
