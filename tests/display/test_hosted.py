@@ -75,7 +75,7 @@ def test_a_card_and_a_comparison_fetch_the_library_only_when_pointed_at(host):
     assert "baseline" in host.find(".llmprof-comparison").inner_text()
     interactive(host, SHEET)
     host.find(".llmprof-comparison summary").click()
-    interactive(host, f"details {SHEET}")
+    host.find(f"details {SHEET} canvas")  # This frame has the library now.
 
 
 @pytest.mark.parametrize("options", ["", "--repeat 2"])

@@ -36,7 +36,7 @@ def explained(analysis: Analysis, remedy: str) -> str:
         advice = _batch_advice(analysis.recording, failed) or remedy
     if could_never_fit := exceeds_capacity(analysis.recording):
         capacity = show("_bytes", capacity_bytes(analysis.recording))
-        cause = f"There is only {capacity} in all, so freeing memory cannot make it fit."
+        advice = f"There is only {capacity} in all, so freeing memory cannot make it fit. {advice}"
     if (held_bytes := analysis.recording.traceback_bytes or 0) >= MIB:
         held = f"The error's traceback now holds {show('_bytes', held_bytes)}"
         if could_never_fit:
