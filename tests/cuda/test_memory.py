@@ -195,7 +195,7 @@ def test_running_out_names_the_card_and_its_own_limit(gpus):
     place = f"the VRAM of GPU 1 ({card['name']})" if gpus.cards[1:] else "VRAM"
     assert f"An allocation of 30.0 GiB did not fit in {place}" in message
     assert "Fragmentation was not the cause" in message
-    assert "in all, so freeing memory cannot make it fit" in message
+    assert ("freeing memory cannot make it fit" in message) == (card["total"] < 30 * GIB)
     assert profile.memory["limit_bytes"] == card["total"]
     assert set(re.findall(r"limit ([\d.]+) GiB", repr(profile))) == {f"{card['total'] / GIB:.1f}"}
 

@@ -24,14 +24,14 @@ _DTYPE_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def _worth_naming(recording: Recording) -> list[Holder]:
-    if exceeds_capacity(recording):
-        return []
     limit = capacity_bytes(recording) or recording.ram_limit_bytes or 0
     return [each for each in recording.holders if each.own_bytes >= max(0.01 * limit, MIB)]
 
 
 def stale_holders(recording: Recording) -> list[Holder]:
     """Return the unused holders to free after running out: no more of the user's than it takes."""
+    if exceeds_capacity(recording):
+        return []
     holders, short = _worth_naming(recording), _shortfall_bytes(recording) or 1
     chosen = [each for each in holders if not each.variables and not each.statements]
     for holder in holders:
@@ -87,6 +87,9 @@ def stale_memory(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     if holders := _worth_naming(recording):  # Only a run that ran out of memory has any.
         unused = f"This run did not use {_in_words(holders, 'or', with_sizes=True)}."
+        if exceeds_capacity(recording):  # That is not why it failed, so the failure comes first.
+            share = _share_of_limit(analysis, _freed_bytes(holders))
+            return Advice(f"{unused} Freeing that would leave more room for a smaller job.", share)
         return Advice(f"{unused} {_what_to_free(recording, holders)}", math.inf)
     memory = breakdown(analysis)
     if recording.out_of_memory or memory.weights_bytes is None:
