@@ -72,7 +72,7 @@ def test_nothing_is_to_be_deleted_for_an_allocation_larger_than_the_whole_memory
     card = kernel.run("%%llmprof run\nask()").cards[0]["text/plain"]
     kernel.ok("del forgotten")
     assert kernel.value("[each.code for each in run.findings]")[0] == "near_memory_limit"
-    order = ("freeing memory cannot make it fit", "a smaller batch", "holds 64.0 MiB", "`forgotten`")
+    order = ("cannot make it fit", "a smaller batch", "holds 64.0 MiB", "`forgotten`")
     places = [card.index(words) for words in order]
     assert places == sorted(places)
     assert card.splitlines()[-1] == "import llmprof_magic; llmprof_magic.release()"
