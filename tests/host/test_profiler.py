@@ -1,7 +1,10 @@
 import asyncio
 import contextvars
+import dis
 import inspect
+import itertools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -149,6 +152,44 @@ def test_a_decorated_async_generator_keeps_no_item_and_is_closed_once_with_its_l
     unfinished = [batches() for _ in range(20)]  # The loop closes generators in any order.
     assert asyncio.run(first_items_are_freed()) == closed == [True] * 20
     assert not caplog.records
+
+
+@pytest.mark.filterwarnings("ignore:coroutine method 'asend':RuntimeWarning")
+def test_an_interrupt_at_any_line_of_its_wrapper_still_closes_an_async_generator():
+    @span("items")
+    async def items(log):
+        log.append("began")
+        try:
+            yield 1
+            yield 2
+        finally:
+            log.append("closed")
+
+    async def read(log, lines):
+        def interrupt(frame, event, _):
+            # A bare `try:` is a NOP that no handler covers, and Python takes no signal there.
+            is_try = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "NOP"
+            is_ours = event == "line" and frame.f_code.co_name == "in_span" and not is_try
+            if is_ours and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return interrupt
+
+        before = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            return [item async for item in items(log)]
+        except KeyboardInterrupt:
+            return None
+        finally:
+            sys.settrace(before)
+
+    for count in itertools.count():
+        log = []
+        result = asyncio.run(read(log, iter(range(count))))
+        assert log in ([], ["began", "closed"]), count
+        if result:
+            break
+    assert (result, count > 10) == ([1, 2], True)
 
 
 def run_to_its_end(coroutine):

@@ -133,15 +133,18 @@ def _around_async_generator(name: str, function: Function) -> Function:
         with span(name), contextlib.suppress(StopAsyncIteration):
             source = function(*args, **kwargs)
             step = _first_step(source)
-            while True:
-                items = [await step]  # A variable would keep the item alive during the next step.
-                try:
-                    step = source.asend((yield items.pop()))
-                except GeneratorExit:
+            try:
+                while True:
+                    items = [await step]  # A variable would keep the item during the next step.
+                    try:
+                        step = source.asend((yield items.pop()))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
+                        step = source.athrow(error)
+            finally:
+                if not source.ag_running:  # It cannot be closed in the middle of an await.
                     await source.aclose()
-                    raise
-                except BaseException as error:
-                    step = source.athrow(error)
 
     return in_span
 
