@@ -129,6 +129,25 @@ def test_eight_gpus_fit_600_px_in_both_themes_and_the_notebook_stays_small(lab, 
 
 
 @pytest.mark.slow
+@pytest.mark.model
+def test_the_lane_of_phases_is_still_drawn_after_a_change_of_theme(lab, page):
+    set_up = f"{using(0)}\nfrom support.models import *\nmodel = delayed(tiny(), 0.1, 0.02)"
+    work = "%%llmprof --no-live\nmodel.generate(**prompts(4), min_new_tokens=9, max_new_tokens=9);"
+    notebook = lab.new(page, set_up, work)
+    notebook.run_all()
+    lane = notebook.wait_for(f"{CARD} [data-panel=spans]")
+
+    def is_coloured():
+        pixels = charts.pixels(lane)
+        return (pixels.max(axis=2) - pixels.min(axis=2) > 25).mean() > 0.1
+
+    until(is_coloured)
+    for theme in ("JupyterLab Dark", "JupyterLab Light"):
+        notebook.use_theme(theme)
+        until(is_coloured)
+
+
+@pytest.mark.slow
 def test_a_reopened_notebook_shows_the_picture_with_no_kernel_trusted_or_not(lab, page):
     notebook = lab.new(page, using(1), f"%%llmprof --label '{MARKUP}'\ntime.sleep(0.5)")
     notebook.run_all()

@@ -65,6 +65,13 @@ export class Panel extends Drawing {
     this.box.dataset.panel = key;
   }
 
+  restyle(colour, scale) {
+    super.restyle(colour, scale);
+    // JupyterLab hides the page while it changes theme, and Bokeh may keep the size it had then.
+    const view = this.views?.get(this.parts.get("figure"));
+    if (view?.bbox.width === 0) view.request_repaint();
+  }
+
   /** The time under a point of the window, or at the nearer end of the axis. */
   timeAt(clientX) {
     const { el, frame } = this.views.get(this.parts.get("figure"));
