@@ -193,6 +193,11 @@ class Call:
         return self.start_s + self.duration_s
 
     @property
+    def batch_size(self) -> int:
+        """The number of prompts, however many beams or returned sequences each has."""
+        return (self.rows or 1) // self.rows_per_prompt
+
+    @property
     def batch(self) -> Batch | None:
         """The batch that the model ran, with every beam."""
         if not (self.rows and self.width and self.step_lengths):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from llmprof_magic.analysis.notes.run import HOW_TO_ESTIMATE_POWER
 from llmprof_magic.collect.gauges import window
 from llmprof_magic.collect.session import Session
 from llmprof_magic.collect.system import torch_cuda
@@ -14,7 +15,6 @@ from llmprof_magic.options import SamplingOptions
 from llmprof_magic.render.spec.plots import GREEN, GREY
 from llmprof_magic.render.spec.report import Card, Cell, Table
 
-_ABOUT_WATTS = "For an estimate, give the processor's watts at full load to `--cpu-watts`."
 _INDENT = "  "  # Of a GPU's sensors, under the GPU.
 _ABOUT_VERIFYING = "To check these readings against independent ones, run `{} --verify`."
 
@@ -97,7 +97,7 @@ def _host(recording: Recording) -> Iterator[_Status]:
     yield _status(recording, "RAM", "ram_bytes", ram, _why_not(recording, "ram"))
     sampled = "peaks are lower bounds; exact ones need Linux and a writable /proc/self/clear_refs"
     yield _Status("Exact peak RAM", exact, "" if exact else sampled)
-    why_not = f"{_why_not(recording, 'cpu_power')} {_ABOUT_WATTS}"
+    why_not = f"{_why_not(recording, 'cpu_power')} {HOW_TO_ESTIMATE_POWER}."
     yield _status(recording, "CPU power", "cpu_power_w", "{} now", why_not)
     yield _status(recording, "Child processes", "children_cpu_s", "")
     for channel in recording.channels:

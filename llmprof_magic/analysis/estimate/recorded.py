@@ -74,4 +74,4 @@ def setup_of(recording: Recording, call: Call) -> Setup:
 def prompts_of(call: Call) -> Batch | None:
     """Return a finished call's batch as its caller saw it, before any beams were added."""
     batch = call.batch
-    return batch and batch._replace(rows=batch.rows // call.rows_per_prompt)
+    return batch and batch._replace(rows=call.batch_size)

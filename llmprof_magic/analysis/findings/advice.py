@@ -61,8 +61,8 @@ def with_tune_hint(
     if not (is_plain and model.has_checkpoint and (model.dtype or "").isidentifier()):
         return message
     arguments = [name, f'dtype="{model.dtype}"']
-    if (batch_size := (call.rows or 1) // call.rows_per_prompt) > 1:
-        arguments.append(f"batch_size={batch_size}")
+    if call.batch_size > 1:
+        arguments.append(f"batch_size={call.batch_size}")
     if memory_limit_bytes:
         arguments.append(f"memory_limit_bytes={memory_limit_bytes:_}")
     code = f"`llmprof_magic.tune({', '.join(arguments)})`"

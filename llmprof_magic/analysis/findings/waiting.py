@@ -10,7 +10,7 @@ from llmprof_magic.analysis.findings.advice import (
     with_tune_hint,
 )
 from llmprof_magic.analysis.metrics.gpu_steps import LAUNCH_BOUND_BELOW_PCT, LAUNCH_REMEDY
-from llmprof_magic.analysis.metrics.intervals import Interval, covered_s, phases_of
+from llmprof_magic.analysis.metrics.intervals import Interval, covered_s
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.data.units import counted, show
 
@@ -71,7 +71,7 @@ def gc_pause(analysis: Analysis) -> Advice | None:
     recording = analysis.recording
     busy = analysis.tokens.busy
     excused = [*map(Interval.of, recording.events.get("compile", []))]
-    excused += phases_of(recording).get("load", [])
+    excused += analysis.phases.get("load", [])
     pauses = [
         p for p in map(Interval.of, recording.events.get("gc", [])) if not _starts_in(p, excused)
     ]

@@ -36,7 +36,8 @@ def explained(analysis: Analysis, remedy: str) -> str:
         advice = _batch_advice(analysis.recording, failed) or remedy
     if could_never_fit := exceeds_capacity(analysis.recording):
         capacity = show("_bytes", capacity_bytes(analysis.recording))
-        advice = f"There is only {capacity} in all, so freeing memory cannot make it fit. {advice}"
+        at_most = f"At most {capacity} of it is usable, so freeing memory cannot make it fit."
+        advice = f"{at_most} {advice}"
     if (held_bytes := analysis.recording.traceback_bytes or 0) >= MIB:
         held = f"The error's traceback now holds {show('_bytes', held_bytes)}"
         if could_never_fit:
@@ -96,7 +97,7 @@ def _batch_advice(recording: Recording, failed: FailedAllocation) -> str | None:
         return None
     if not most:
         return "Even one such sequence may not fit. Try a shorter one, or a smaller dtype."
-    had = (call.rows or 1) // call.rows_per_prompt
+    had = call.batch_size
     return f"Try a batch of {most:,} instead of {had:,}: that is the largest that should fit."
 
 
@@ -108,7 +109,7 @@ def largest_batch(analysis: Analysis, dry_run: DryRun) -> int | None:
         return None
     if bool(recording.models[call.model].cuda_devices) != (breakdown(analysis).device == "VRAM"):
         return None
-    batch = Batch(call.rows // call.rows_per_prompt, call.width, call.most_new_tokens or 1)
+    batch = Batch(call.batch_size, call.width, call.most_new_tokens or 1)
     with contextlib.suppress(LLMProfError):
         setup, places = recorded.setup_of(recording, call), places_of(analysis, call)
         if not all(place.available_bytes for place in places):

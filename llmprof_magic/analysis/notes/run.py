@@ -17,6 +17,7 @@ from llmprof_magic.data.notes import Note
 from llmprof_magic.data.recording import Recording
 from llmprof_magic.data.units import counted, listed, show
 
+HOW_TO_ESTIMATE_POWER = "For an estimate, give the processor's watts at full load to `--cpu-watts`"
 _UNFINISHED = {
     "error": "failed",
     "interrupted": "interrupted",
@@ -49,9 +50,7 @@ def missing_sensors(recording: Recording) -> list[Note]:
                 title = "CPU power sensor"
                 reason += ", so the dashed line is an estimate"
             elif quantity == "cpu_power":
-                reason += (
-                    ". For an estimate, give the processor's watts at full load to `--cpu-watts`"
-                )
+                reason += f". {HOW_TO_ESTIMATE_POWER}"
             by_reason.setdefault(reason, []).append(title)
     return [
         Note("sensor_missing", f"No {listed(titles, 'or')}: {reason}.")

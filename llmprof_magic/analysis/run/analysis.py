@@ -89,7 +89,7 @@ class Analysis:
         self._run_ends_s = [run.end_s for run in self.runs]
         self.warmup = Analysis(recording.warmup) if recording.warmup else None
         self.load = Analysis(recording.load) if recording.load else None
-        self._phases = phases_of(recording)
+        self.phases = phases_of(recording)
         self._series: dict[str, Series] = {}
 
     def series(self, column: str) -> Series:
@@ -145,9 +145,7 @@ class Analysis:
     def summary(self) -> Metrics:
         recording = self.recording
         lengths_s = [run.duration_s for run in self.runs]
-        load_s = (
-            self.load.recording.wall_s if self.load else covered_s(self._phases.get("load", ()))
-        )
+        load_s = self.load.recording.wall_s if self.load else covered_s(self.phases.get("load", ()))
         of_tokens = self.token_metrics(self.tokens)
         return dict.fromkeys(self.metrics) | {
             "wall_s": recording.wall_s,
@@ -317,7 +315,7 @@ class Analysis:
         rows = [
             {"name": name, "duration_s": covered_s(intervals), **self.over(intervals)}
             | {"energy_rough": self.is_brief(intervals)}
-            for name, intervals in self._phases.items()
+            for name, intervals in self.phases.items()
         ]
         if not self.watched_the_engine:
             unknown = dict.fromkeys(key for key in HARDWARE_KEYS if key.endswith("_j"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from llmprof_magic.analysis.findings import Finding
 from llmprof_magic.analysis.functions.steps import largest_steps
 from llmprof_magic.analysis.functions.tree import Functions
-from llmprof_magic.analysis.metrics.intervals import Interval, covered_s, phases_of
+from llmprof_magic.analysis.metrics.intervals import Interval, covered_s
 from llmprof_magic.analysis.run.analysis import Analysis
 from llmprof_magic.analysis.run.lines import line_rows
 from llmprof_magic.data.recording import Snapshot
@@ -77,7 +77,7 @@ def _phases(analysis: Analysis) -> dict[str, Sequence[Interval]]:
         names = names | {"prefill": _WAITING}  # That includes a server's queue, and the network.
     phases: dict[str, Sequence[Interval]] = {
         names[name]: intervals
-        for name, intervals in phases_of(analysis.recording).items()
+        for name, intervals in analysis.phases.items()
         if not (name == "load" and analysis.load)
     }
     if not phases.keys() - {_PHASES["load"]} and covered_s(analysis.tokens.busy):
