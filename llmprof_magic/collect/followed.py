@@ -51,7 +51,7 @@ class _Followed:
     """This process's part in one profile."""
 
     def __init__(self, invited: Invitation) -> None:
-        self._may_lag = False
+        self._may_lag = self._had_time = False
         self._invited = invited
         self._journal = JournalWriter(invited.folder / f"{os.getpid()}-{uuid.uuid4().hex}{NEW}")
         self._patches = Patches()
@@ -86,7 +86,10 @@ class _Followed:
     def _after_work(self, *, is_pass: bool) -> None:
         self._latest_work, self._threads = object(), torch_threads()
         self._note_rank()
-        if not is_pass and self._waiting_left_s > 0:
+        has_time = self._waiting_left_s > 0
+        # If the time ran out with no warning in the journal, one more write gives that warning.
+        if not is_pass and (has_time or (self._had_time and not self._may_lag)):
+            self._had_time = has_time
             self._write_now()
 
     def _write_now(self, *, is_sending: bool = False) -> None:

@@ -161,6 +161,20 @@ def test_an_older_child_at_work_and_requests_lost_to_a_kill_are_noted(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_loss_is_noted_even_if_one_slow_write_used_up_the_time_for_waiting(tmp_path):
+    killed = (
+        f"{STREAMS}import os, time\nfrom llmprof_magic.data.journal import JournalWriter\n"
+        "write = JournalWriter.write\n"
+        "JournalWriter.write = lambda *given: (time.sleep(0.5), write(*given))\n"
+        "for _ in range(10): streamed(1)\nos.kill(os.getpid(), 9)"
+    )
+    with Profiler(children=True) as profiler, started(tmp_path, killed) as child:
+        child.wait()
+    assert 0 < len(profiler.result.requests) < 10
+    assert "child_died" in profiler.result.note_codes
+
+
+@pytest.mark.slow
 def test_a_childs_output_status_and_start_up_code_are_as_without_the_option(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('customised')")
     (tmp_path / "queue.py").write_text("mine = True")
